@@ -1,0 +1,72 @@
+"""A run of token ids, and the windows cut from it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from hf_mod.errors import MoDError
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    """The ids of all documents, end to end."""
+
+    ids: np.ndarray
+    bos: int | None = None  # opens every window; None for tokenizers that prepend nothing
+    truncated: bool = False  # the data goes on past these ids
+
+    @classmethod
+    def from_ids(cls, ids: Sequence[int] | np.ndarray | torch.Tensor, *, bos: int | None = None) -> Tokens:
+        return cls(torch.as_tensor(ids, dtype=torch.long).flatten().cpu().numpy(), bos)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def windows(self, length: int) -> Windows:
+        """Consecutive windows without the partial tail. Text shorter than `length` gives one shorter window."""
+        if length < 2:
+            raise MoDError(f"A window needs at least 2 tokens, not {length}. Choose a longer one.")
+        if len(self) < 2:
+            raise MoDError(f"There is too little text: it has {len(self)} of the 2 tokens needed at least. Give more.")
+        return Windows(self, length)
+
+
+class Windows:
+    """Equally long, non-overlapping windows of a `Tokens`, read on demand."""
+
+    def __init__(self, tokens: Tokens, length: int) -> None:
+        self._ids = np.asarray(tokens.ids)
+        self._prefix = [] if tokens.bos is None else [tokens.bos]
+        self._step = length - len(self._prefix)
+        self._starts: list[int] = []
+        start = 0
+        while start < len(self._ids):
+            # Where BOS is also EOS (OPT), a separator at the start of a window would double it.
+            if self._prefix and self._ids[start] == tokens.bos:
+                start += 1
+                continue
+            if start + self._step <= len(self._ids) or not self._starts:
+                self._starts.append(start)
+            start += self._step
+        if not self._starts:
+            raise MoDError("There is too little text: it has only special tokens. Give more.")
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        start = self._starts[index]
+        return torch.tensor(self._prefix + self._ids[start : start + self._step].tolist(), dtype=torch.long)
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return (self[index] for index in range(len(self)))
+
+    def evenly(self, count: int) -> torch.Tensor:
+        """Up to `count` evenly spaced windows: [n, length]."""
+        if count < 1:
+            raise MoDError(f"The number of windows must be at least 1, not {count}.")
+        return torch.stack([self[index] for index in range(0, len(self), max(1, len(self) // count))[:count]])
