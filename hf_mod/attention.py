@@ -1,0 +1,132 @@
+"""Attention in which only some tokens ask. Every token keeps its true position."""
+
+import sys
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from .batch import Batch, Tokens
+from .cache import GrowingLayer, RaggedLayer
+from .stock import StockLayer
+
+CPU_CHUNK = 64  # queries at a time, each chunk against only the keys that it can see
+
+
+def rotary_of(layer: StockLayer, batch: Batch) -> tuple[Tensor, Tensor] | None:
+    if not batch.rotary or not getattr(layer.attention, "use_rope", True):
+        return None
+    return batch.rotary[layer.attention.layer_type if layer.family.rotary_per_layer_type else None]
+
+
+def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    """RoPE on [tokens, heads, head_dim]. The sine's first half is negated already, so the halves need only swap."""
+    size = cos.shape[-1]
+    if size < x.shape[-1]:
+        return torch.cat([rotate(x[..., :size], cos, signed_sin), x[..., size:]], -1)
+    return x * cos + x.roll(size // 2, -1) * signed_sin
+
+
+def attend(
+    layer: StockLayer,
+    x: Tensor,
+    z: Tensor | None,
+    chosen: Tokens,
+    keep_kv: bool,
+    store: GrowingLayer | None,
+    kept: Tensor | None = None,
+) -> Tensor:
+    """The attention update of the `chosen` tokens, [count, width]. Keys and values go into `store`.
+
+    `kept` is for training, where all tokens ask: the others' keys are hidden from all but themselves.
+    """
+    batch = chosen.batch
+    sources = batch.tokens if keep_kv and chosen.index is not None else chosen
+    h = layer.finish_norm(layer.family.attention_norm, sources.take(x), None if z is None else sources.take(z))
+    q, k, v = layer.qkv(h, None if sources is chosen else chosen.index)
+    if (rotary := rotary_of(layer, batch)) is not None:
+        q = rotate(q, chosen.take(rotary[0]), chosen.take(rotary[1]))
+        k = rotate(k, sources.take(rotary[0]), sources.take(rotary[1]))
+    if isinstance(store, RaggedLayer):
+        store.append(k, v, sources)
+    elif store is not None:
+        store.update(batch.unflatten(k).transpose(1, 2), batch.unflatten(v).transpose(1, 2))
+    if not chosen.count:
+        return x[:0]
+
+    q = chosen.spread(q).transpose(1, 2)
+    windowed = layer.window is not None and layer.window < batch.past + batch.length
+    if store is None or not batch.past:  # every row has its first token among the chosen, so the two grids line up
+        k, v, key_order = sources.spread(k).transpose(1, 2), sources.spread(v).transpose(1, 2), sources.key_order()
+        maskless = sources is chosen and kept is None
+    elif isinstance(store, RaggedLayer):
+        k, v, key_order = store.read(chosen.rows, batch.column_order)
+        maskless = batch.rows == 1 and batch.length == 1
+    else:
+        k, v, key_order = store.keys, store.values, batch.column_order
+        if (rows := chosen.rows) is not None:
+            k, v, key_order = k[rows], v[rows], key_order[rows]
+        maskless = batch.length == 1 and not batch.padded
+
+    if maskless and not windowed and batch.start is None and (q.shape[2] == 1 or _is_sdpa(layer)):
+        mixed = mix(layer, q, k, v, None)
+    else:
+        newest = chosen.spread(chosen.take(batch.order))
+        oldest = chosen.spread(chosen.take(batch.oldest_visible(layer.window)))
+        mixed = _mix_visible(layer, q, k, v, oldest, newest, key_order, None if kept is None else chosen.spread(kept))
+    return layer.attention_output(chosen.collect(mixed).flatten(1))
+
+
+def _mix_visible(
+    layer: StockLayer,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    oldest: Tensor,
+    newest: Tensor,
+    key_order: Tensor,
+    kept: Tensor | None,
+) -> Tensor:
+    """Each query sees the keys whose order is from its `oldest` to its `newest`."""
+    chunked = q.is_cpu and q.shape[2] > CPU_CHUNK and not torch.compiler.is_compiling()
+    size = CPU_CHUNK if chunked else q.shape[2]
+    pieces = []
+    for queries, low, high in zip(q.split(size, 2), oldest.split(size, 1), newest.split(size, 1), strict=True):
+        span = slice(None)
+        if chunked:  # both bounds rise along a line
+            needed = ((key_order >= low[:, :1]) & (key_order <= high[:, -1:])).any(0).nonzero()
+            span = slice(int(needed[0]), int(needed[-1]) + 1)
+        order = key_order[:, None, span]
+        visible = (order >= low[..., None]) & (order <= high[..., None])
+        if kept is not None:
+            visible = visible & (kept[:, None, span] | (order == high[..., None]))
+        pieces.append(mix(layer, queries, k[:, :, span], v[:, :, span], visible[:, None]))
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
+
+
+def _is_sdpa(layer: StockLayer) -> bool:
+    return layer.attention.config._attn_implementation == "sdpa"
+
+
+def mix(layer: StockLayer, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
+    """[rows, heads, queries, dim] -> [rows, queries, heads, dim]. No mask: causal, or one query that sees all."""
+    module = layer.attention
+    dropout = 0.0
+    if module.training:
+        dropout = module.attn_dropout.p if hasattr(module, "attn_dropout") else module.attention_dropout
+    if _is_sdpa(layer):
+        if not q.is_cpu:
+            return ALL_ATTENTION_FUNCTIONS["sdpa"](module, q, k, v, visible, dropout, module.scaling)[0]
+        # Transformers would copy each K/V head for its group of queries when there is a mask. The CPU needs no copy.
+        causal = visible is None and q.shape[2] > 1
+        mixed = F.scaled_dot_product_attention(
+            q, k, v, visible, dropout, is_causal=causal, scale=module.scaling, enable_gqa=True
+        )
+        return mixed.transpose(1, 2)
+    mask = None if visible is None else q.new_zeros(visible.shape).masked_fill(~visible, torch.finfo(q.dtype).min)
+    if getattr(module, "reorder_and_upcast_attn", False):
+        return module._upcast_and_reordered_attn(q, k, v, mask)[0]
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    softcap = getattr(module, "attn_logit_softcapping", None)
+    return eager(module, q, k, v, mask, scaling=module.scaling, dropout=dropout, softcap=softcap)[0]

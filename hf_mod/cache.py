@@ -1,0 +1,144 @@
+"""Cache layers: one that grows in place, and one that holds only the tokens that ran."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache
+from transformers.cache_utils import DynamicLayer
+
+from .batch import Tokens
+from .configuration_mod import MoDConfig
+from .errors import MoDError
+
+
+class GrowingLayer(DynamicLayer):
+    """Keys and values, [rows, heads, tokens, head_dim], at the front of buffers that have a little room to spare."""
+
+    keys: Tensor
+    values: Tensor
+    _room: tuple[Tensor, Tensor] | None = None
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if key_states.requires_grad or value_states.requires_grad:  # autograd needs earlier steps left as they were
+            self._room = None
+            return super().update(key_states, value_states)
+        used, added = self.keys.shape[2] if self.is_initialized else 0, key_states.shape[2]
+        room = self._room
+        if (
+            room is None
+            or room[0].shape[2] < used + added
+            or room[0].data_ptr() != self.keys.data_ptr()  # beam search has put other tensors in their place
+            or room[0].is_inference() != torch.is_inference_mode_enabled()
+        ):
+            room = self._room = self._allocate(key_states, used, used + added)
+        room[0].narrow(2, used, added).copy_(key_states)
+        room[1].narrow(2, used, added).copy_(value_states)
+        self.keys, self.values = room[0].narrow(2, 0, used + added), room[1].narrow(2, 0, used + added)
+        return self.keys, self.values
+
+    def _allocate(self, like: Tensor, used: int, needed: int) -> tuple[Tensor, Tensor]:
+        shape = *like.shape[:2], needed + max(min(needed // 8, 16), needed // 32), like.shape[3]
+        keys, values = like.new_empty(shape), like.new_empty(shape)
+        if used:
+            keys[:, :, :used], values[:, :, :used] = self.keys, self.values
+        self.device, self.is_initialized = like.device, True
+        return keys, values
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.is_initialized:
+            indices = torch.as_tensor(indices, device=self.keys.device)
+            self.keys, self.values, self._room = self.keys[indices], self.values[indices], None
+
+    def reset(self) -> None:
+        self._room = None
+        super().reset()
+
+
+class RaggedLayer(GrowingLayer):
+    """For dropped K/V. All rows draw on one pool, [1, heads, entries, head_dim], so a skipped token takes no room.
+
+    `entries`, [rows, tokens seen], says where in the pool each token is, or -1. Beams share their common past.
+    """
+
+    entries: Tensor | None = None
+
+    def append(self, keys: Tensor, values: Tensor, tokens: Tokens) -> None:
+        """Note a step's tokens, and store `keys` and `values`, [count, heads, head_dim], for those that ran."""
+        batch = tokens.batch
+        new = torch.full((batch.rows, batch.length), -1, dtype=torch.int32, device=keys.device)
+        if tokens.count:
+            end = super().update(keys.transpose(0, 1)[None], values.transpose(0, 1)[None])[0].shape[2]
+            new.view(-1)[tokens.cells] = torch.arange(end - tokens.count, end, dtype=torch.int32, device=keys.device)
+        self.entries = new if self.entries is None else torch.cat([self.entries, new], 1)
+
+    def read(self, rows: Tensor | None, column_order: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Keys and values of these rows, [rows, heads, longest, head_dim], and their order (-1 in an empty slot)."""
+        assert self.entries is not None
+        if len(self.entries) == 1:
+            return self.keys, self.values, column_order[self.entries >= 0][None]
+        entries, order = (self.entries, column_order) if rows is None else (self.entries[rows], column_order[rows])
+        stored = entries >= 0
+        columns = stored.argsort(dim=1, descending=True, stable=True)[:, : int(stored.sum(1).max())]
+        entries = entries.gather(1, columns)
+        order = order.gather(1, columns).masked_fill(entries < 0, -1)
+        index = entries.clamp(min=0)
+        return self.keys[0][:, index].transpose(0, 1), self.values[0][:, index].transpose(0, 1), order
+
+    def _retain(self, entries: Tensor) -> None:
+        """Take `entries` as the new table, and free whatever it no longer points to."""
+        stored = entries >= 0
+        live, renumbered = entries[stored].unique(return_inverse=True)
+        self.entries = entries.masked_scatter(stored, renumbered.to(entries.dtype))
+        if self.is_initialized and len(live) < self.keys.shape[2]:
+            self.keys, self.values, self._room = self.keys[:, :, live], self.values[:, :, live], None
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        raise MoDError("This cache holds only the tokens that a routed model kept. A dense model cannot continue it.")
+
+    def get_seq_length(self) -> int:
+        """Tokens seen, not entries stored: `generate` slices its input by this."""
+        return 0 if self.entries is None else self.entries.shape[1]
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove > 0:
+            raise MoDError(f"crop takes minus the number of tokens to remove, not {tokens_to_remove}.")
+        if tokens_to_remove and self.entries is not None:
+            self._retain(self.entries[:, : int(tokens_to_remove)])
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.entries is not None:
+            self._retain(self.entries[torch.as_tensor(indices, device=self.entries.device)])
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.entries is not None:
+            self.entries = self.entries.repeat_interleave(repeats, dim=0)
+
+    def reset(self) -> None:
+        self.entries = None
+        super().reset()
+
+
+def prepare_cache(config: MoDConfig, cache: Cache | None) -> Cache:
+    """A cache with the layers that this model needs. An empty `DynamicCache` is taken over in place."""
+    ragged = () if config.keep_kv else config.routed_layers
+    kinds = [RaggedLayer if i in ragged else GrowingLayer for i in range(config.text_config.num_hidden_layers)]
+    if cache is None:
+        return Cache(layers=[kind() for kind in kinds])
+    if isinstance(cache, Cache) and [type(layer) for layer in cache.layers] == kinds:
+        return cache
+    if not isinstance(cache, Cache) or cache.offloading or not all(isinstance(x, DynamicLayer) for x in cache.layers):
+        raise MoDError(f"A routed model cannot use this {type(cache).__name__}. Pass an empty DynamicCache, or none.")
+    if cache.get_seq_length():
+        raise MoDError("This cache was filled by another kind of model. Pass one that this model returned, or none.")
+    cache.layers, cache.layer_class_to_replicate = [kind() for kind in kinds], None
+    return cache
+
+
+def cache_bytes(cache: Cache) -> int:
+    """The memory that a cache, routed or stock, has allocated."""
+    tensors = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values", "entries")]
+    return sum(tensor.untyped_storage().nbytes() for tensor in tensors if tensor is not None)

@@ -1,0 +1,197 @@
+"""`MoDConfig`: a backbone's config, and how its layers are routed."""
+
+import copy
+import math
+from numbers import Real
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.configuration_utils import SubConfigSpec
+
+from .errors import MoDError
+from .families import check_backbone
+from .flops import Costs, Unit
+
+FORMAT_VERSION = 1
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "retrofit": {"units": ["attention", "mlp"], "selection": "threshold", "gate": "none", "keep_kv": True},
+    "paper": {"units": ["block"], "selection": "topk", "gate": "sigmoid", "keep_kv": False, "bypass_rank": 0},
+}
+_CHOICES = {
+    "selection": ("threshold", "topk"),
+    "gate": ("none", "sigmoid"),
+    "causal": ("router", "predictor"),
+    "keep_kv": (True, False),
+}
+# Other tools look for these on the outer config.
+_FROM_BACKBONE = frozenset(
+    ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings", "use_cache")
+) | {f"{token}_token_id" for token in ("bos", "eos", "pad")}
+
+
+def _is_share(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) <= 1
+
+
+def check_share(name: str, value: Any) -> None:
+    if not _is_share(value):
+        raise MoDError(f"The {name} must be a number above 0 and at most 1, not {value!r}.")
+
+
+class MoDConfig(PreTrainedConfig):
+    """Mixture-of-Depths over the backbone that `text_config` describes. A field left as None takes the preset's value.
+
+    Args:
+        text_config: The backbone's config. It is copied.
+        preset: "retrofit" for a pretrained backbone, or "paper" for the model of Raposo et al. (2024).
+        units: What gets a router: "attention", "mlp", both, or "block".
+        routed_layers: The layers that get routers.
+        selection: How training selects tokens: by "threshold", or "topk" in each sequence.
+        causal: What stands in for top-k in `eval()`: the "router" itself, or a small "predictor".
+        gate: "sigmoid" multiplies a chosen token's update by the sigmoid of its score; "none" leaves it.
+        bypass_rank: Rank of the linear stand-in that a skipped token gets. 0 for none.
+        keep_kv: Whether a token that skips attention still leaves its keys and values.
+        budget: Decoder FLOPs as a share of the dense decoder's. 1.0 turns routing off.
+        capacity: With top-k, the share of tokens that each router lets through while `budget` is None.
+        routing_loss_weight: Weight of the routing loss in the training loss.
+        budgets: The rising budgets that the checkpoint holds thresholds for. Calibration sets it.
+        source: The Hub id or folder name of the dense model that this one was converted from.
+    """
+
+    model_type = "mod"
+    sub_configs_defaults = {"text_config": SubConfigSpec(config_class=AutoConfig, model_type="llama")}
+    keys_to_ignore_at_inference = ["cache", "lm_loss", "routing_loss", "routing"]
+    has_no_defaults_at_init = True  # so every field is saved, and a checkpoint never depends on a later default
+
+    text_config: Any = None
+    preset: str = "retrofit"
+    units: Any = None
+    routed_layers: Any = None
+    selection: Any = None
+    causal: str = "router"
+    gate: Any = None
+    bypass_rank: Any = None
+    keep_kv: Any = None
+    budget: float | None = None
+    capacity: float | None = None
+    routing_loss_weight: Any = None
+    budgets: Any = None
+    source: str | None = None
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise MoDError(
+                f"This checkpoint has format version {self.format_version}, and this hf-mod reads up to "
+                f"{FORMAT_VERSION}. Upgrade hf-mod."
+            )
+        # The parent resets the sub-config's attention setting in place, which would make a live model non-causal.
+        self.text_config = copy.deepcopy(self.text_config)
+        super().__post_init__(**kwargs)
+        check_backbone(self.text_config)
+        self.tie_word_embeddings = self.text_config.tie_word_embeddings
+        self.auto_map = {
+            "AutoConfig": "configuration_mod.MoDConfig",
+            "AutoModel": "modeling_mod.MoDModel",
+            "AutoModelForCausalLM": "modeling_mod.MoDForCausalLM",
+        }
+        self._apply_preset()
+        self.check()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _FROM_BACKBONE:
+            return getattr(self.text_config, name)
+        raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+
+    def _apply_preset(self) -> None:
+        if self.preset not in PRESETS:
+            raise MoDError(f"The preset must be one of {', '.join(PRESETS)}, not {self.preset!r}.")
+        depth = self.text_config.num_hidden_layers
+        defaults = {
+            "routed_layers": list(range(1, depth, 2) if self.preset == "paper" else range(depth)),
+            "bypass_rank": max(1, round(self.text_config.hidden_size / 18)),
+            **copy.deepcopy(PRESETS[self.preset]),
+        }
+        for name, value in defaults.items():
+            if getattr(self, name) is None:
+                setattr(self, name, value)
+        self.units = [self.units] if isinstance(self.units, str) else list(self.units)
+        self.routed_layers = list(self.routed_layers)
+        topk = self.selection == "topk"
+        if topk and self.capacity is None:
+            self.capacity = 0.125
+        if not topk and self.budget is None:
+            self.budget = 0.75
+        if self.routing_loss_weight is None:
+            self.routing_loss_weight = 20.0 if not topk else 1.0 if self.causal == "predictor" else 0.1
+        if self.budgets is None:
+            self._check_routing()
+            self.budgets = self.default_budgets()
+
+    def check(self) -> None:
+        """Refuse settings that cannot work. Models call it too: `from_pretrained` sets fields after construction."""
+        self._check_routing()
+        self.check_budget(self.budget)
+
+    def _check_routing(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise MoDError(f"{name} must be {choices[0]!r} or {choices[1]!r}, not {getattr(self, name)!r}.")
+        if sorted(self.units) not in (["attention"], ["mlp"], ["attention", "mlp"], ["block"]):
+            raise MoDError(f'units must be "attention", "mlp", both, or "block" alone, not {self.units!r}.')
+        layers, depth = self.routed_layers, self.text_config.num_hidden_layers
+        if not layers or len(set(layers)) < len(layers) or not set(layers) <= set(range(depth)):
+            raise MoDError(f"routed_layers must name layers from 0 to {depth - 1}, each once, not {layers!r}.")
+        if not isinstance(self.bypass_rank, int) or not 0 <= self.bypass_rank <= self.text_config.hidden_size:
+            raise MoDError(f"bypass_rank must be from 0 to {self.text_config.hidden_size}, not {self.bypass_rank!r}.")
+        if self.units == ["mlp"] and not self.keep_kv:
+            raise MoDError("keep_kv=False needs routed attention: with MLP units alone, every token has K/V.")
+        if self.selection == "topk":
+            check_share("capacity", self.capacity)
+        elif self.capacity is not None:
+            raise MoDError('A capacity needs top-k selection (the "paper" preset). Threshold selection takes a budget.')
+        elif self.causal == "predictor":
+            raise MoDError('causal="predictor" needs selection="topk": a threshold is causal already.')
+        if self.budget is not None:
+            check_share("budget", self.budget)
+
+    def check_budget(self, budget: float | None) -> None:
+        """Refuse a budget that this model cannot run at. None stands for a top-k model's `capacity`."""
+        if budget is not None or self.capacity is None:
+            check_share("budget", budget)
+        if budget != 1 and not self.is_calibrated:
+            raise MoDError(
+                "This checkpoint was converted without calibration, so it runs only at budget 1.0. "
+                "Calibrate it with: hf-mod finetune MODEL OUT --budget 0.75 --data TEXT"
+            )
+        if budget is not None and budget < self.budgets[0]:
+            raise MoDError(f"Budget {budget:g} is lower than this model can reach. Its lowest is {self.budgets[0]:g}.")
+
+    def default_budgets(self) -> list[float]:
+        """Where to hold thresholds: from the lowest budget within reach to 1.0, the configured one included."""
+        lowest = min(1.0, math.ceil(100 * Costs(self).lowest_budget() + 1) / 100)
+        grid = {lowest, 1.0} | {b for b in (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95) if b > lowest + 0.025}
+        own = min(1.0, self.target_budget(self.budget))
+        return sorted(grid | {own} if own >= lowest or self.budget is None else grid)
+
+    def target_budget(self, budget: float | None) -> float:
+        """`budget` itself, or for None the budget that `capacity` comes to."""
+        if budget is not None:
+            return budget
+        return round(Costs(self).budget([self.capacity] * len(self.routed_units())), 4)
+
+    def routed_units(self) -> list[Unit]:
+        """The units that have a router, in the order in which they run."""
+        return [Unit(layer, kind) for layer in sorted(self.routed_layers) for kind in sorted(self.units)]
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.budgets != [1.0]
+
+    @property
+    def predictor_width(self) -> int:
+        return max(4, self.text_config.hidden_size // 16) if self.causal == "predictor" else 0
+
+
+MoDConfig.register_for_auto_class()

@@ -1,0 +1,126 @@
+"""The supported architectures: where each keeps the modules that a routed layer calls."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from transformers import PreTrainedConfig
+
+from .errors import MoDError
+
+
+@dataclass(frozen=True)
+class Family:
+    """Attribute names of one architecture. The defaults are Llama's."""
+
+    # On the backbone.
+    layers: str = "layers"
+    final_norm: str = "norm"
+    learned_positions: str | None = None  # None: rotary
+    embedding_dropout: str | None = None
+    rotary_per_layer_type: bool = False
+    # On a layer. `after_*` are applied to an update before it joins the residual stream.
+    attention: str = "self_attn"
+    attention_norm: str = "input_layernorm"
+    mlp_norm: str = "post_attention_layernorm"
+    after_attention: str | None = None
+    after_mlp: str | None = None
+    # On its attention.
+    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # one name: fused, in this order
+    output: str = "o_proj"
+    qk_norm: bool = False
+    # On its MLP.
+    mlp_in: tuple[str, ...] = ("gate_proj", "up_proj")  # one name and `gated`: fused, in this order
+    mlp_out: str = "down_proj"
+    activation: str = "act_fn"
+    mlp_dropout: str | None = None
+    gated: bool = True
+    # How it normalises, and the config's name for the epsilon.
+    norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
+    epsilon: str = "rms_norm_eps"
+    windowed: bool = False  # whether `sliding_window` in its config means anything
+
+
+_GEMMA = Family(
+    mlp_norm="pre_feedforward_layernorm",
+    after_attention="post_attention_layernorm",
+    after_mlp="post_feedforward_layernorm",
+    norm="rms_plus_one",
+    windowed=True,
+)
+
+FAMILIES: dict[str, Family] = {
+    "llama": Family(),
+    "gpt2": Family(
+        layers="h",
+        final_norm="ln_f",
+        learned_positions="wpe",
+        embedding_dropout="drop",
+        attention="attn",
+        attention_norm="ln_1",
+        mlp_norm="ln_2",
+        after_attention="attn.resid_dropout",
+        qkv=("c_attn",),
+        output="c_proj",
+        mlp_in=("c_fc",),
+        mlp_out="c_proj",
+        activation="act",
+        mlp_dropout="dropout",
+        gated=False,
+        norm="layer",
+        epsilon="layer_norm_epsilon",
+    ),
+    "mistral": Family(windowed=True),
+    "qwen2": Family(windowed=True),
+    "qwen3": Family(qk_norm=True, windowed=True),
+    "smollm3": Family(windowed=True),
+    "phi3": Family(
+        after_attention="resid_attn_dropout",
+        after_mlp="resid_mlp_dropout",
+        qkv=("qkv_proj",),
+        mlp_in=("gate_up_proj",),
+        activation="activation_fn",
+        windowed=True,
+    ),
+    "gemma2": _GEMMA,
+    "gemma3_text": replace(_GEMMA, qk_norm=True, rotary_per_layer_type=True),
+}
+
+
+def family_named(model_type: str) -> Family:
+    if model_type not in FAMILIES:
+        raise MoDError(f'The architecture "{model_type}" is not supported. These are: {", ".join(FAMILIES)}.')
+    return FAMILIES[model_type]
+
+
+def check_backbone(config: PreTrainedConfig) -> None:
+    """Refuse a backbone that is not a plain causal decoder of a known family."""
+    family_named(config.model_type)
+    for option in ("add_cross_attention", "use_bidirectional_attention"):
+        if getattr(config, option, False):
+            raise MoDError(f"The model sets {option}. Only causal, decoder-only models can be routed.")
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A backbone's sizes, under one set of names."""
+
+    width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    mlp_width: int
+    windows: tuple[int | None, ...]  # for each layer, how many tokens a query sees, itself included
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig) -> "Shape":
+        width, heads = config.hidden_size, config.num_attention_heads
+        window = getattr(config, "sliding_window", None) if family_named(config.model_type).windowed else None
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+        return cls(
+            width=width,
+            heads=heads,
+            kv_heads=getattr(config, "num_key_value_heads", None) or heads,
+            head_dim=getattr(config, "head_dim", None) or width // heads,
+            mlp_width=getattr(config, "intermediate_size", None) or config.n_inner or 4 * width,
+            windows=tuple(window if kind == "sliding_attention" else None for kind in kinds),
+        )

@@ -1,0 +1,80 @@
+"""What a token costs. A multiply-add is two FLOPs; norms, activations and biases are not counted."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from transformers import PreTrainedConfig
+
+from .families import Shape, family_named
+
+CONTEXT = 512  # the length at which a budget is defined
+
+
+class Unit(NamedTuple):
+    """A part of a layer that runs or is skipped as one: its "attention", its "mlp", or the whole "block"."""
+
+    layer: int
+    kind: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}_{self.layer}"
+
+
+class Costs:
+    """FLOPs for one token under a `MoDConfig`. The arguments may be numbers or tensors."""
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        self.shape = shape = Shape.of(config.text_config)
+        self.units: list[Unit] = config.routed_units()
+        self.keep_kv: bool = config.keep_kv
+        self.query = 2 * shape.width * shape.heads * shape.head_dim  # the output projection costs the same
+        self.kv = 4 * shape.width * shape.kv_heads * shape.head_dim
+        self.per_key = 4 * shape.heads * shape.head_dim
+        self.mlp = (6 if family_named(config.text_config.model_type).gated else 4) * shape.width * shape.mlp_width
+        self.head = 2 * shape.width * config.text_config.vocab_size
+        self.router = 2 * shape.width + 2 * (shape.width + 1) * config.predictor_width
+        self.bypass = 4 * shape.width * config.bypass_rank
+        by_window = {
+            window: sum(min(seen, window or seen) for seen in range(1, CONTEXT + 1)) / CONTEXT
+            for window in set(shape.windows)
+        }
+        self._mean_keys = [by_window[window] for window in shape.windows]
+        self.dense = sum(self.at_capacity(Unit(layer, "block"), None) for layer in range(len(shape.windows)))
+
+    def projections(self, unit: Unit, runs: Any = None, whole_qkv: bool = False) -> Any:
+        """Matrix products of a unit for a token that `runs` it (1) or not (0). None: the unit has no router.
+
+        `whole_qkv`: a fused projection could not be sliced, so it made a query for skipped tokens too.
+        """
+        routing = 0 if runs is None else self.router + (1 - runs) * self.bypass
+        runs = 1 if runs is None else runs
+        total = routing + (0 if unit.kind == "attention" else runs * self.mlp)
+        if unit.kind != "mlp":
+            stored = 1 if self.keep_kv else runs
+            total = total + stored * self.kv + (stored if whole_qkv else runs) * self.query + runs * self.query
+        return total
+
+    def at_capacity(self, unit: Unit, capacity: float | None) -> float:
+        """Mean cost of a unit at the budget's context, if the tokens that run it are spread evenly."""
+        share = 1.0 if capacity is None else capacity
+        keys = 0.0 if unit.kind == "mlp" else self._mean_keys[unit.layer] * (1.0 if self.keep_kv else share)
+        return self.projections(unit, capacity) + share * keys * self.per_key
+
+    def budget(self, capacities: Sequence[float | None]) -> float:
+        """The budget that these capacities, one for each routed unit, add up to."""
+        pairs = zip(self.units, capacities, strict=True)
+        return (
+            1 - sum(self.at_capacity(unit, None) - self.at_capacity(unit, share) for unit, share in pairs) / self.dense
+        )
+
+    def lowest_budget(self) -> float:
+        return self.budget([0.0] * len(self.units))
+
+    def solve(self, budget: float, capacities: Callable[[float], list[float | None]]) -> list[float | None]:
+        """The member of a family of capacities, rising over [0, 1], that spends `budget`."""
+        low, high = 0.0, 1.0
+        for _ in range(30):
+            middle = (low + high) / 2
+            low, high = (middle, high) if self.budget(capacities(middle)) <= budget else (low, middle)
+        return capacities(low)

@@ -1,0 +1,39 @@
+"""The routing losses. Each is given per token and depends only on that token's own sequence, so it adds up the same
+way as the language-model loss over accumulation steps and processes."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .batch import Batch
+from .report import RoutingReport
+from .selection import Decision
+
+IGNORED = -100
+
+
+def budget_loss(report: RoutingReport, batch: Batch, budget: float) -> Tensor:
+    """[tokens]: the squared distance between the budget and what the token's sequence realised."""
+    documents = batch.documents()
+
+    def total(flops: Tensor) -> Tensor:  # a first token has no choice, so it is left out
+        flat = batch.flatten(flops).masked_fill(batch.first, 0)
+        return flat.new_zeros(len(flat) + batch.rows + 1).index_add(0, documents, flat)[documents]
+
+    dense = total(report.dense_flops)
+    return ((total(report.flops) - budget * dense) / dense.clamp(min=1)).square()
+
+
+def membership_loss(decisions: Iterable[Decision], batch: Batch) -> Tensor:
+    """[tokens]: how badly the causal scores predict top-k's choice, as binary cross-entropy over the units."""
+    losses = [F.binary_cross_entropy_with_logits(d.margin, d.keep.to(d.margin), reduction="none") for d in decisions]
+    return torch.stack(losses).mean(0).masked_fill(batch.first, 0)
+
+
+def next_token_labels(labels: Tensor, batch: Batch) -> Tensor:
+    """[rows, length]: each place's target. Nothing is predicted from or into padding, or across documents."""
+    real = batch.column_order[:, batch.past :] >= 0
+    predicted = real[:, :-1] & real[:, 1:] & ~batch.unflatten(batch.first)[:, 1:]
+    return F.pad(labels[:, 1:].to(real.device).masked_fill(~predicted, IGNORED), (0, 1), value=IGNORED)

@@ -1,0 +1,81 @@
+"""What the routers decided in a forward pass, and what it cost."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import Cache
+
+from .batch import Batch
+from .flops import Costs, Unit
+from .selection import Decision
+from .stock import StockLayer
+
+
+@dataclass
+class RoutingReport:
+    """FLOPs are for each token, [rows, tokens], and 0 for padding.
+
+    Attributes:
+        units: The routed units in the order in which they run, such as "attention_0" or "block_1".
+        scores: [units, rows, tokens]. NaN where no router ran: for padding, and for a unit that is dense at this budget.
+        decisions: [units, rows, tokens]. True where the token ran the unit.
+        flops: What the decoder spent, routers and bypasses included. In threshold training it has a gradient.
+        projection_flops: The part of `flops` that is not attention's scores and values.
+        dense_flops: What the dense decoder would have spent.
+    """
+
+    units: tuple[str, ...]
+    scores: Tensor
+    decisions: Tensor
+    flops: Tensor
+    projection_flops: Tensor
+    dense_flops: Tensor
+
+    @property
+    def budget(self) -> float:
+        """The realised budget of the whole batch."""
+        return float(self.flops.detach().sum() / self.dense_flops.sum())
+
+
+def _keys_seen(batch: Batch, window: int | None, stored: Tensor) -> Tensor:
+    """[tokens]: how many of the `stored` tokens, [rows, columns], each token can attend to."""
+    by_order = stored.new_zeros(batch.rows, stored.shape[1] + 1).scatter_add(1, batch.column_order + 1, stored)
+    before = F.pad(by_order[:, 1:].cumsum(1), (1, 0))
+    rows = batch.tokens.cells // batch.length
+    return before[rows, batch.order + 1] - before[rows, batch.oldest_visible(window)]
+
+
+def make_report(
+    costs: Costs, layers: Sequence[StockLayer], batch: Batch, decisions: dict[Unit, Decision], cache: Cache | None
+) -> RoutingReport:
+    dtype = torch.float32 if batch.order.is_mps else torch.float64
+    in_sight = {w: (batch.order - batch.oldest_visible(w) + 1).to(dtype) for w in set(costs.shape.windows)}
+    projections = torch.zeros_like(batch.order, dtype=dtype) + len(layers) * costs.projections(Unit(0, "block"))
+    keys = sum((in_sight[layer.window] for layer in layers), torch.zeros_like(projections))
+    dense = projections + keys * costs.per_key
+    scores, keeps = [], []
+    for unit in costs.units:
+        layer, decision = layers[unit.layer], decisions.get(unit)
+        runs = torch.ones_like(dense) if decision is None else decision.straight_through(batch.first).to(dtype)
+        if decision is not None:
+            projections = projections + costs.projections(unit, runs, layer.whole_qkv) - costs.projections(unit)
+        if unit.kind != "mlp":
+            seen = in_sight[layer.window]
+            if not costs.keep_kv:
+                stored = batch.unflatten(runs) if cache is None else (cache.layers[unit.layer].entries >= 0).to(runs)
+                seen = _keys_seen(batch, layer.window, stored)
+            keys = keys + runs * seen - in_sight[layer.window]
+        score = torch.full_like(dense, torch.nan, dtype=torch.float32) if decision is None else decision.score
+        scores.append(batch.unflatten(score).masked_fill(batch.column_order[:, batch.past :] < 0, torch.nan))
+        keeps.append(batch.unflatten(runs > 0.5))
+    return RoutingReport(
+        units=tuple(unit.name for unit in costs.units),
+        scores=torch.stack(scores),
+        decisions=torch.stack(keeps),
+        flops=batch.unflatten(projections + keys * costs.per_key),
+        projection_flops=batch.unflatten(projections),
+        dense_flops=batch.unflatten(dense),
+    )

@@ -1,0 +1,80 @@
+"""One stock decoder layer, seen through its family's entry, as operations on flat tokens."""
+
+from operator import attrgetter
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .families import Family, Shape
+from .products import call, is_stock, linear, plain_weights, project
+from .routers import full_precision
+
+
+class StockLayer:
+    """Made anew for each forward pass: adapters and quantisers replace modules at any time."""
+
+    def __init__(self, layer: nn.Module, index: int, family: Family, shape: Shape) -> None:
+        self.module, self.family, self.shape = layer, family, shape
+        self.window = shape.windows[index]
+        self.attention = getattr(layer, family.attention)
+        self.epsilon: float = getattr(self.attention.config, family.epsilon)
+
+    def normalise(self, x: Tensor) -> Tensor:
+        """`z`: the norm without its learned scale, in full precision. Router, bypass and unit all share it."""
+        x = x.to(full_precision(x.dtype))
+        norm = F.layer_norm if self.family.norm == "layer" else F.rms_norm
+        return norm(x, x.shape[-1:], eps=self.epsilon)
+
+    def finish_norm(self, name: str, x: Tensor, z: Tensor | None) -> Tensor:
+        """What the stock norm called `name` makes of `x`. It starts from `z`, if that is at hand."""
+        norm = getattr(self.module, name)
+        if z is None or z.element_size() > 4 or not is_stock(norm):  # stock norms round float64 to float32
+            return call(norm, x)
+        if self.family.norm == "rms":
+            return norm.weight * z.to(x.dtype)
+        scaled = z * norm.weight + norm.bias if self.family.norm == "layer" else z * (1 + norm.weight.float())
+        return scaled.to(x.dtype)
+
+    @property
+    def whole_qkv(self) -> bool:
+        """Whether a query cannot be had apart from its key and value: the projection is fused, and not plain."""
+        return len(self.family.qkv) == 1 and plain_weights(getattr(self.attention, self.family.qkv[0])) is None
+
+    def qkv(self, h: Tensor, asking: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Keys and values for all of `h`, and queries for the rows `asking` (None: all), as [tokens, heads, dim]."""
+        shape, modules = self.shape, [getattr(self.attention, name) for name in self.family.qkv]
+        query_width, kv_width = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        if len(modules) == 3:
+            q = project(modules[0], h if asking is None else h.index_select(0, asking))
+            k, v = project(modules[1], h), project(modules[2], h)
+        elif asking is None or (weights := plain_weights(modules[0])) is None:
+            q, k, v = project(modules[0], h).split([query_width, kv_width, kv_width], -1)
+            q = q if asking is None else q.index_select(0, asking)
+        else:
+            weight, bias = weights
+            q = linear(h.index_select(0, asking), weight[:query_width], None if bias is None else bias[:query_width])
+            k, v = linear(h, weight[query_width:], None if bias is None else bias[query_width:]).chunk(2, -1)
+        q = q.unflatten(-1, (shape.heads, shape.head_dim))
+        k, v = k.unflatten(-1, (shape.kv_heads, shape.head_dim)), v.unflatten(-1, (shape.kv_heads, shape.head_dim))
+        if self.family.qk_norm:
+            q, k = call(self.attention.q_norm, q), call(self.attention.k_norm, k)
+        return q, k, v
+
+    def attention_output(self, mixed: Tensor) -> Tensor:
+        return self._after(self.family.after_attention, project(getattr(self.attention, self.family.output), mixed))
+
+    def mlp(self, x: Tensor, z: Tensor | None) -> Tensor:
+        """The MLP's update for these tokens."""
+        family, mlp = self.family, self.module.get_submodule("mlp")
+        h = self.finish_norm(family.mlp_norm, x, z)
+        if not is_stock(mlp):
+            return self._after(family.after_mlp, call(mlp, h))
+        inner = [project(getattr(mlp, name), h) for name in family.mlp_in]
+        if family.gated and len(inner) == 1:
+            inner = list(inner[0].chunk(2, -1))
+        hidden = getattr(mlp, family.activation)(inner[0])
+        update = project(getattr(mlp, family.mlp_out), hidden * inner[1] if family.gated else hidden)
+        return self._after(family.after_mlp, getattr(mlp, family.mlp_dropout)(update) if family.mlp_dropout else update)
+
+    def _after(self, path: str | None, update: Tensor) -> Tensor:
+        return update if path is None else call(attrgetter(path)(self.module), update)
