@@ -62,6 +62,7 @@ BACKBONES = {
         "original_max_position_embeddings": SHORT_CONTEXT,
         "rope_parameters": {
             "rope_type": "longrope",
+            "factor": 64.0,
             "rope_theta": 100.0,
             "short_factor": [1.0, 1.1, 1.2, 1.3],
             "long_factor": [2.0, 4.0, 8.0, 16.0],
@@ -114,7 +115,7 @@ def wrap(source, *, seed=0, **routing):
 
 
 def routed(name="llama", preset="retrofit", *, attention=None, dtype=torch.float32, seed=0, **routing):
-    """`dense(name)` behind routers that each let through about half of the tokens, unless `routing` says otherwise."""
+    """`dense(name)` behind routers that skip a good share of the tokens: budget 0.75, or capacity 0.5 with top-k."""
     if routing.get("selection", "topk" if preset == "paper" else "threshold") == "topk":
         routing.setdefault("capacity", 0.5)
     return wrap(dense(name, attention=attention, dtype=dtype, seed=seed), seed=seed, preset=preset, **routing)

@@ -1,0 +1,1 @@
+"""The routed model, checked against the stock model and against `reference`."""
