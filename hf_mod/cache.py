@@ -20,7 +20,7 @@ class GrowingLayer(DynamicLayer):
     _room: tuple[Tensor, Tensor] | None = None
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if key_states.requires_grad or value_states.requires_grad:  # autograd needs earlier steps left as they were
+        if torch.is_grad_enabled():  # autograd needs earlier steps left as they were, even for a query's gradient
             self._room = None
             return super().update(key_states, value_states)
         used, added = self.keys.shape[2] if self.is_initialized else 0, key_states.shape[2]

@@ -136,6 +136,20 @@ def test_the_budget_may_change_between_steps(preset):
 
 
 @each_preset
+@pytest.mark.parametrize("trained", ["", "layers.0.self_attn.q_proj"], ids=["everything", "first queries"])
+def test_gradients_flow_through_a_cache(preset, trained):
+    model, ids = build(preset=preset), tiny.token_ids(2, 20)
+    parameters = [p for name, p in model.named_parameters() if p.requires_grad_(trained in name).requires_grad]
+    first = model(ids[:, :18])
+    logits = [first.logits, *(model(ids[:, i : i + 1], cache=first.cache).logits for i in (18, 19))]
+
+    def gradients(logits):
+        return torch.autograd.grad(logits.square().mean(), parameters, materialize_grads=True)
+
+    close(gradients(torch.cat(logits, 1)), gradients(model(ids, use_cache=False).logits))
+
+
+@each_preset
 def test_a_cache_crosses_gradient_modes(preset):
     model, ids = build(preset=preset), tiny.token_ids(2, 30)
     whole = model(ids).logits.detach()
