@@ -62,7 +62,7 @@ def attend(
         maskless = sources is chosen and kept is None
     elif isinstance(store, RaggedLayer):
         k, v, key_order = store.read(chosen.rows, batch.column_order)
-        maskless = batch.rows == 1 and batch.length == 1
+        maskless = batch.rows == 1 and batch.length == 1 and not batch.padded
     else:
         k, v, key_order = store.keys, store.values, batch.column_order
         if (rows := chosen.rows) is not None:

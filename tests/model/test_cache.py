@@ -135,6 +135,15 @@ def test_the_budget_may_change_between_steps(preset):
     close(model(ids[:, 8:], cache=cache, budget=1.0).logits, source(ids).logits[:, 8:])
 
 
+@pytest.mark.parametrize("keep_kv", [True, False])
+@torch.no_grad()
+def test_a_cached_token_that_is_masked_later_is_not_attended_to(keep_kv):
+    """As when a finished row's filler becomes padding in the next turn."""
+    model, ids = build(keep_kv=keep_kv, budget=1.0), tiny.token_ids(1, 9)
+    mask = mask_of("xxxxx...x")
+    close(model(ids[:, 8:], mask, cache=model(ids[:, :8]).cache).logits, model(ids, mask).logits[:, 8:])
+
+
 @each_preset
 @pytest.mark.parametrize("trained", ["", "layers.0.self_attn.q_proj"], ids=["everything", "first queries"])
 def test_gradients_flow_through_a_cache(preset, trained):
