@@ -128,5 +128,5 @@ def mix(layer: StockLayer, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | No
     if getattr(module, "reorder_and_upcast_attn", False):
         return module._upcast_and_reordered_attn(q, k, v, mask)[0]
     eager = sys.modules[type(module).__module__].eager_attention_forward
-    softcap = getattr(module, "attn_logit_softcapping", None)
+    softcap = module.attn_logit_softcapping if layer.family.attention_softcap else None
     return eager(module, q, k, v, mask, scaling=module.scaling, dropout=dropout, softcap=softcap)[0]

@@ -28,6 +28,7 @@ class Family:
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # one name: fused, in this order
     output: str = "o_proj"
     qk_norm: bool = False
+    attention_softcap: bool = False  # Gemma 3 has the setting too, but never applies it
     # On its MLP.
     mlp_in: tuple[str, ...] = ("gate_proj", "up_proj")  # one name and `gated`: fused, in this order
     mlp_out: str = "down_proj"
@@ -81,7 +82,7 @@ FAMILIES: dict[str, Family] = {
         activation="activation_fn",
         windowed=True,
     ),
-    "gemma2": _GEMMA,
+    "gemma2": replace(_GEMMA, attention_softcap=True),
     "gemma3_text": replace(_GEMMA, qk_norm=True, rotary_per_layer_type=True),
 }
 

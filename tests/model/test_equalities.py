@@ -160,6 +160,12 @@ def test_float32_shortcuts_match_float64(name):
     torch.testing.assert_close(single.double(), double, atol=1e-4, rtol=1e-4)
 
 
+def test_gemma3_ignores_an_attention_soft_cap_as_the_stock_model_does():
+    source = tiny.dense("gemma3_text", attention="eager", attn_logit_softcapping=1.0)
+    ids = tiny.token_ids(1, LENGTH)
+    close(tiny.wrap(source, budget=1.0)(ids).logits, source(ids).logits)
+
+
 @each_preset
 def test_gpt2_upcast_attention(preset):
     ids = tiny.token_ids(5, LENGTH)
