@@ -33,8 +33,10 @@ class RoutedGenerationMixin(GenerationMixin):
         # LongRoPE (Phi-3) changes every angle once the text outgrows the original context, so cached keys go stale.
         rope, cache = getattr(self.config.text_config, "rope_parameters", None) or {}, kwargs.get("cache")
         if rope.get("rope_type") == "longrope" and cache is not None and inputs_embeds is None:
-            past = cache.get_seq_length()
-            if 0 < past <= rope["original_max_position_embeddings"] < input_ids.shape[1] == past + 1:
+            past, mask = cache.get_seq_length(), kwargs.get("attention_mask")
+            before, after = (n if mask is None else int(mask[:, :n].sum(1).max()) for n in (past, input_ids.shape[1]))
+            has_whole_text = input_ids.shape[1] - past == next_sequence_length
+            if has_whole_text and 0 < before <= rope["original_max_position_embeddings"] < after:
                 cache.reset()
                 next_sequence_length = None
         return super().prepare_inputs_for_generation(

@@ -144,6 +144,24 @@ def test_a_users_dynamic_cache_is_filled_and_reused(preset):
     check_greedy(model, ids[0], output.sequences[0], logits[0])
 
 
+@each_preset
+@pytest.mark.parametrize("padding", [0, 3])
+def test_longrope_switches_in_the_middle_of_a_reply(preset, padding):
+    model, ids = build("phi3-longrope", preset), tiny.token_ids(1, padding + tiny.SHORT_CONTEXT - 4)
+    mask = (torch.arange(ids.shape[1]) >= padding).long()[None]
+    output, logits = record(model, ids, attention_mask=mask)
+    check_greedy(model, ids[0, padding:], output.sequences[0], logits[0])
+
+
+@each_preset
+def test_longrope_switches_between_turns(preset):
+    model = build("phi3-longrope", preset)
+    first, _ = record(model, tiny.token_ids(1, 4))
+    ids = torch.cat([first.sequences, tiny.token_ids(1, 8, seed=1)], 1)
+    output, logits = record(model, ids, 3, cache=first.cache)
+    check_greedy(model, ids[0], output.sequences[0], logits[0])
+
+
 @pytest.mark.parametrize("name", ["llama-biased", "gpt2", "mistral"])
 @each_preset
 @pytest.mark.parametrize("routed", ["target", "draft", "both"])
