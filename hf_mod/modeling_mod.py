@@ -146,7 +146,7 @@ class MoDModel(MoDPreTrainedModel):
             x = x + getattr(backbone, family.learned_positions)(batch.positions).to(x.device)
             if (token_types := kwargs.get("token_type_ids")) is not None:
                 x = x + self.get_input_embeddings()(batch.flatten(token_types))
-        else:
+        elif len(x):  # a chunk of a prompt can be all padding
             for kind in sorted(set(backbone.config.layer_types)) if family.rotary_per_layer_type else [None]:
                 cos, sin = backbone.rotary_emb(x, batch.positions[None], *([kind] if kind else []))
                 first, second = sin[0, :, None].to(x.device).chunk(2, -1)

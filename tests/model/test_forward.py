@@ -62,6 +62,12 @@ def test_a_row_of_nothing_but_padding_disturbs_no_other(preset, training):
     close(output.loss, expected.loss)
 
 
+@pytest.mark.parametrize("name", ["llama", "gpt2", "phi3-longrope"])
+@each_preset
+def test_a_step_of_nothing_but_padding(name, preset):
+    check_cached(build(name, preset), IDS[:, :8], [2, 2, 1, 3], mask_of("..xx.xxx", "...x.xxx"))
+
+
 @each_preset
 def test_embeddings_tuples_and_logits_to_keep(preset):
     model = build(preset=preset)
