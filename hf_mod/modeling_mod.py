@@ -235,14 +235,15 @@ class MoDModel(MoDPreTrainedModel):
     def _routing_loss(
         self, batch: Batch, decisions: dict[Unit, Decision], report: RoutingReport | None, budget: Any, topk: bool
     ) -> Tensor:
+        taught = decisions
         if decisions and topk:
             loss = membership_loss(decisions.values(), batch)
         elif decisions and report is not None and self.config.selection == "threshold":
             loss = budget_loss(report, batch, budget).float()
         else:
-            loss = torch.zeros_like(batch.order, dtype=torch.float32)
+            loss, taught = torch.zeros_like(batch.order, dtype=torch.float32), {}
         # DDP waits for a gradient from every parameter, also from a unit that is dense at this budget.
-        idle = (self.routes[unit.name] for unit in self.costs.units if unit not in decisions)
+        idle = (self.routes[unit.name] for unit in self.costs.units if unit not in taught)
         nothing = sum(0 * p.flatten()[0].to(loss.device) for r in idle for p in r.parameters() if p.requires_grad)
         return self.config.routing_loss_weight * loss + nothing
 

@@ -105,6 +105,20 @@ def test_topk_gradients_equal_the_references(name):
 
 
 @each_recipe
+@pytest.mark.parametrize(
+    ("length", "options"),
+    [(12, {}), (1, {}), (12, {"budget": 1.0}), (12, {"routing": "causal"}), (12, {"routing": "topk"})],
+    ids=str,
+)
+def test_every_parameter_gets_a_gradient_even_when_idle(recipe, length, options):
+    """DDP hangs on a parameter without one."""
+    model, ids = build(**recipe).train(), IDS[:, :length]
+    found = gradients(model, model(ids, labels=ids, **options).loss)
+    assert found.keys() == dict(model.named_parameters()).keys()
+    assert all(gradient.isfinite().all() for gradient in found.values())
+
+
+@each_recipe
 def test_padding_is_in_no_loss(recipe):
     """Not even when its labels are left in. Each row alone, as an accumulation step, gives the same gradients."""
     model, rows = build(**recipe).train(), [ids[real.bool()][None] for ids, real in zip(IDS, MASK, strict=True)]
