@@ -299,6 +299,7 @@ class MoDForCausalLM(MoDPreTrainedModel, RoutedGenerationMixin):
         if labels is not None:
             targets, count = kwargs.get("shift_labels"), kwargs.get("num_items_in_batch")
             targets = next_token_labels(labels, batch) if targets is None else targets
+            targets = targets.masked_fill(batch.column_order[:, batch.past :].to(targets.device) < 0, IGNORED)
             counted = batch.flatten(targets != IGNORED)
             count = counted.sum().clamp(min=1) if count is None else count
             loss = lm_loss = self.loss_function(logits, None, logits.shape[-1], count, shift_labels=targets)

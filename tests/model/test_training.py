@@ -129,6 +129,12 @@ def test_padding_is_in_no_loss(recipe):
     close(gradients(model, padded.loss), gradients(model, *(output.loss for output in alone)))
 
 
+def test_padding_is_in_no_loss_with_shifted_labels():
+    model, shifted = build().train(), IDS.roll(-1, 1)
+    expected = model(IDS, MASK, labels=IDS, shift_labels=shifted.masked_fill(MASK == 0, -100)).loss
+    close(model(IDS, MASK, labels=IDS, shift_labels=shifted).loss, expected)
+
+
 @each_recipe
 def test_accumulation_matches_one_large_batch(recipe):
     model, labels = build(**recipe).train(), IDS.masked_fill(MASK == 0, -100)
