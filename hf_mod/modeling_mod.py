@@ -210,6 +210,7 @@ class MoDModel(MoDPreTrainedModel):
             )
             run = partial(self._run, stage, unit, settings.get(unit), masked, topk)
             replay = self.gradient_checkpointing and learning and torch.is_grad_enabled()
+            replay = replay and stage.layer.module.gradient_checkpointing  # off in some layers with every_n_layers
             x, *decision = self._gradient_checkpointing_func(run, x) if replay else run(x)
             if decision:
                 decisions[unit] = Decision(*decision)

@@ -172,6 +172,15 @@ def test_activation_checkpointing_changes_no_gradient(recipe, reentrant, frozen)
     assert len(calls) == 3  # once without checkpointing, twice with
 
 
+def test_checkpointing_every_other_layer():
+    model, calls = build().train(), []
+    for index, layer in enumerate(model.model.backbone.layers):
+        layer.mlp.up_proj.register_forward_pre_hook(lambda *_, index=index: calls.append(index))
+    model.activation_checkpointing_enable(every_n_layers=2)
+    model(IDS, labels=IDS).loss.backward()
+    assert calls == [0, 1, 2, 3, 2, 0]
+
+
 @pytest.mark.parametrize(
     ("name", "dropout"),
     [
