@@ -20,7 +20,7 @@ class RoutingReport:
 
     Attributes:
         units: The routed units in the order in which they run, such as "attention_0" or "block_1".
-        scores: [units, rows, tokens]. NaN where no router ran: for padding, and for a unit that is dense at this budget.
+        scores: [units, rows, tokens]. NaN for padding, and for a unit that runs dense at this budget.
         decisions: [units, rows, tokens]. True where the token ran the unit.
         flops: What the decoder spent, routers and bypasses included. In threshold training it has a gradient.
         projection_flops: The part of `flops` that is not attention's scores and values.
