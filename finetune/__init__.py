@@ -1,0 +1,5 @@
+"""Teaching a converted model's routers."""
+
+from hf_mod.finetune.training import finetune
+
+__all__ = ["finetune"]

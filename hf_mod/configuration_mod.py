@@ -109,7 +109,7 @@ class MoDConfig(PreTrainedConfig):
             raise MoDError(f"The preset must be one of {', '.join(PRESETS)}, not {self.preset!r}.")
         depth = self.text_config.num_hidden_layers
         defaults = {
-            "routed_layers": list(range(1, depth, 2) if self.preset == "paper" else range(depth)),
+            "routed_layers": list(range(min(1, depth - 1), depth, 2) if self.preset == "paper" else range(depth)),
             "bypass_rank": max(1, round(self.text_config.hidden_size / 18)),
             **copy.deepcopy(PRESETS[self.preset]),
         }
@@ -117,7 +117,8 @@ class MoDConfig(PreTrainedConfig):
             if getattr(self, name) is None:
                 setattr(self, name, value)
         self.units = [self.units] if isinstance(self.units, str) else list(self.units)
-        self.routed_layers = list(self.routed_layers)
+        layers = self.routed_layers
+        self.routed_layers = [layers] if isinstance(layers, int) else list(layers)
         topk = self.selection == "topk"
         if topk and self.capacity is None:
             self.capacity = 0.125

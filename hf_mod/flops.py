@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 from .families import Shape, family_named
 
-CONTEXT = 512  # the length at which a budget is defined
+CONTEXT = 512  # the length at which a budget is defined, unless the model reads fewer tokens
 
 
 class Unit(NamedTuple):
@@ -35,8 +35,9 @@ class Costs:
         self.head = 2 * shape.width * config.text_config.vocab_size
         self.router = 2 * shape.width + 2 * (shape.width + 1) * config.predictor_width
         self.bypass = 4 * shape.width * config.bypass_rank
+        context = min(CONTEXT, config.text_config.max_position_embeddings)
         by_window = {
-            window: sum(min(seen, window or seen) for seen in range(1, CONTEXT + 1)) / CONTEXT
+            window: sum(min(seen, window or seen) for seen in range(1, context + 1)) / context
             for window in set(shape.windows)
         }
         self._mean_keys = [by_window[window] for window in shape.windows]

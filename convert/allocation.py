@@ -1,0 +1,52 @@
+"""Sharing a budget out among the units."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from hf_mod.budgets import runs_dense
+from hf_mod.configuration_mod import MoDConfig
+from hf_mod.flops import Costs
+
+QUANTILES = 1000
+
+
+def _spend(config: MoDConfig, budget: float, family: Callable[[float], Tensor]) -> Tensor:
+    """The capacities, from a family that rises over [0, 1], that come to `budget`. A dense unit has 1."""
+    costs = Costs(config)
+    if budget == 1:
+        return torch.ones(len(costs.units))
+    solved = costs.solve(budget, lambda t: [None if runs_dense(config, c) else c for c in family(t).tolist()])
+    return torch.tensor([1.0 if capacity is None else capacity for capacity in solved])
+
+
+def summarise(log_damage: Tensor) -> Tensor:
+    return log_damage.float().quantile(torch.linspace(0, 1, QUANTILES, device=log_damage.device)).cpu()
+
+
+def by_damage(config: MoDConfig, log_damage: Tensor) -> Tensor:
+    """[budgets, units]. Skip where the predicted damage for each FLOP saved is under one price for the whole model.
+
+    `log_damage` is [units, QUANTILES].
+    """
+    costs = Costs(config)
+    saved = torch.tensor([costs.at_capacity(unit, 1.0) - costs.at_capacity(unit, 0.0) for unit in costs.units])
+    worth = log_damage - saved.clamp(min=1).log()[:, None]
+    high, low = float(worth.max()) + 0.1, float(worth.min()) - 0.1
+
+    def capacities(t: float) -> Tensor:  # the soft edge makes the budget continuous in the price
+        return torch.sigmoid(200 * (worth - (high + t * (low - high)))).mean(1)
+
+    return torch.stack([_spend(config, budget, capacities) for budget in config.budgets])
+
+
+def shifted(config: MoDConfig, before: Tensor, expected: Tensor, learned: Tensor) -> Tensor:
+    """[budgets, units]. Carry what training did to the capacities at one budget over to all the others."""
+    odds = torch.logit(before, 0.005) + torch.logit(learned, 0.005) - torch.logit(expected, 0.005)
+    return torch.stack(
+        [
+            _spend(config, budget, lambda t, row=row: torch.sigmoid(row + 40 * (t - 0.5)))  # type: ignore[misc]
+            for budget, row in zip(config.budgets, odds, strict=True)
+        ]
+    )

@@ -1,0 +1,137 @@
+"""Fitting routers, bypasses and capacities to a frozen backbone, without gradient descent.
+
+The model is walked one unit at a time, forwards, backwards and forwards again. Only one unit's activations are in
+memory; the dense stream waits on disk.
+"""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hf_mod.budgets import Setting, even_capacities, runs_dense
+from hf_mod.configuration_mod import MoDConfig
+from hf_mod.convert.allocation import by_damage, summarise
+from hf_mod.convert.fitting import Regression, copy_router, fit_bypass, fit_router, sensitivity
+from hf_mod.convert.sampling import draw
+from hf_mod.convert.spill import Spill
+from hf_mod.convert.stream import Stream
+from hf_mod.convert.thresholds import fill_table
+from hf_mod.errors import MoDError
+from hf_mod.flops import Unit
+from hf_mod.modeling_mod import MoDForCausalLM
+from hf_mod.products import call
+from hf_mod.progress import track
+
+TOKENS_PER_DIMENSION = 28
+MOST_TOKENS = 65_536  # by default
+FEWEST_TOKENS = 32
+KEPT_WEIGHT = 0.15  # of a token that runs the unit, in the fit of its bypass
+OPEN_GATE = 4.0  # the mean score under a gate, so that a chosen token gets nearly all of its pretrained update
+
+
+def default_tokens(config: MoDConfig) -> int:
+    return min(max(TOKENS_PER_DIMENSION * config.hidden_size, 4096), MOST_TOKENS)
+
+
+@torch.no_grad()
+def calibrate(model: MoDForCausalLM, windows: Tensor, scratch: Path | None, seed: int) -> None:
+    """Fit the routing of a frozen model in `eval()` on `windows`, [count, length], spilling into `scratch`."""
+    decoder, config = model.model, model.config
+    stream = Stream(decoder, windows)
+    _check_room(scratch, len(stream.units()) * (stream.x.nbytes + 4 * config.hidden_size**2))
+    with tempfile.TemporaryFile(dir=scratch) as file:
+        spill = Spill(file)
+        for unit in track(stream.units(), "Running the dense model"):
+            spill[unit] = stream.x
+            stream.advance(unit, None)
+        if not stream.x.isfinite().all():
+            raise MoDError("The source model's activations are not finite. Check its weights, or use --dtype float32.")
+        log_damage = _fit_backwards(model, stream, spill, seed)
+        capacities = even_capacities(config) if config.selection == "topk" else by_damage(config, log_damage)
+        own, budget = None, config.target_budget(config.budget)
+        if config.bypass_rank and budget < 1:
+            stream.x = spill[stream.units()[0]]
+            own = _refit_routed(stream, spill, capacities[config.budgets.index(budget)])
+    del stream
+    fill_table(decoder, windows, capacities, own)
+
+
+def _check_room(scratch: Path | None, needed: int) -> None:
+    free = shutil.disk_usage(scratch or tempfile.gettempdir()).free
+    if needed > free:
+        raise MoDError(
+            f"Calibration needs {needed / 1e9:.1f} GB of disk for a while, and {free / 1e9:.1f} GB is free. "
+            "Make room, or lower --tokens."
+        )
+
+
+def _output_gradients(model: MoDForCausalLM, x: Tensor, seed: int) -> Tensor:
+    """The loss's gradient at the last layer, for labels drawn from the model's own predictions.
+
+    With such labels, the square of a change times this gradient estimates the KL divergence that the change causes.
+    """
+    generator, gradients = torch.Generator().manual_seed(seed), torch.empty_like(x)
+    norm = getattr(model.model.backbone, model.model.family.final_norm)
+    for part, gradient in zip(x.split(256), gradients.split(256), strict=True):
+        with torch.enable_grad():
+            leaf = part.clone().requires_grad_()
+            logits = model._logits(call(norm, leaf))
+        probabilities = logits.float().softmax(-1)
+        labels = draw(probabilities, generator)
+        probabilities.scatter_add_(1, labels, -torch.ones_like(labels, dtype=probabilities.dtype))
+        gradient.copy_(torch.autograd.grad(logits, leaf, probabilities.to(logits.dtype))[0])
+    return gradients
+
+
+def _fit_backwards(model: MoDForCausalLM, stream: Stream, spill: Spill, seed: int) -> Tensor:
+    """Fit every router and bypass on the dense stream. Returns the predicted log damage, [units, quantiles]."""
+    decoder, free, units = model.model, stream.free, stream.units()
+    gradients, log_damage = _output_gradients(model, stream.x, seed), {}
+    for unit in track(units[units.index(decoder.costs.units[0]) :][::-1], "Fitting routers"):
+        stream.x = spill[unit]
+        updates, g = torch.empty_like(stream.x), gradients[free].float()
+        for stage, rows in stream.parts(unit):
+            with torch.enable_grad():
+                x = stream.x[rows].clone().requires_grad_()
+                update = stage.update(x, None, stage.batch.tokens)
+            updates[rows] = update
+            gradients[rows] += torch.autograd.grad(update, x, gradients[rows])[0]
+        if unit.name not in decoder.routes:
+            continue
+        route, z, missed = decoder.routes[unit.name], stream.normalised(unit)[free].float(), updates[free].float()
+        regression = Regression(z, z.new_ones(len(z)))
+        if route.bypass is not None:
+            spill[unit, "metric"] = factor = sensitivity(g)
+            fit_bypass(route.bypass, regression, missed, factor)
+            missed -= route.bypass(z).to(missed)
+        damage = torch.linalg.vecdot(missed, g).square()
+        centre = 0.0 if model.config.gate == "none" else OPEN_GATE
+        log_damage[unit] = summarise(fit_router(route.router, regression, z, damage, centre))
+        if route.predictor is not None:
+            copy_router(route.predictor, route.router)
+    return torch.stack([log_damage[unit] for unit in decoder.costs.units])
+
+
+def _refit_routed(stream: Stream, spill: Spill, capacities: Tensor) -> Tensor:
+    """Refit each bypass, in order, to the tokens that will really take it. Returns the thresholds."""
+    decoder, thresholds = stream.decoder, []
+    wanted: dict[Unit, float] = dict(zip(decoder.costs.units, capacities.tolist(), strict=True))
+    for unit in track(stream.units(), "Refitting bypasses"):
+        if unit in wanted:
+            z = stream.normalised(unit)
+            scores = stream.scores(unit, z)
+            thresholds.append(stream.threshold(scores, wanted[unit]))
+        if unit not in wanted or runs_dense(decoder.config, wanted[unit]):
+            stream.advance(unit, None)
+            continue
+        keep = (scores > thresholds[-1]) | ~stream.free
+        targets = torch.cat(
+            [stage.update(stream.x[rows], z[rows], stage.batch.tokens) for stage, rows in stream.parts(unit)]
+        )
+        regression = Regression(z[stream.free].float(), torch.where(keep, KEPT_WEIGHT, 1.0)[stream.free])
+        fit_bypass(decoder.routes[unit.name].bypass, regression, targets[stream.free].float(), spill[unit, "metric"])
+        stream.advance(unit, Setting(wanted[unit], thresholds[-1]))
+    return torch.tensor(thresholds)

@@ -1,0 +1,85 @@
+"""Closed-form fits of a bypass and a router. `z` is a unit's normalised input, [tokens, width]."""
+
+import torch
+from torch import Tensor
+
+from hf_mod.products import linear
+from hf_mod.routers import Affine, Bypass, Predictor
+
+BYPASS_RIDGE = 0.05  # both as shares of the covariance's diagonal
+ROUTER_RIDGE = 0.1
+METRIC_FLOOR = 0.05
+DAMAGE_FLOOR = 0.1  # of the mean damage
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """`aᵀ b` over the tokens."""
+    return sum(
+        (linear(x.t().contiguous(), y.t(), None) for x, y in zip(a.split(4096), b.split(4096), strict=True)),
+        a.new_zeros(()),
+    )
+
+
+class Regression:
+    """Weighted ridge regressions, with a bias, from one `z`."""
+
+    def __init__(self, z: Tensor, weights: Tensor) -> None:
+        self.weights = (weights / weights.sum())[:, None].to(z)
+        self.mean = (z * self.weights).sum(0)
+        centred = z - self.mean
+        self.weighted = centred * self.weights
+        self.covariance = _product(self.weighted, centred)
+
+    def fit(self, targets: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
+        """The matrix, [width, outputs], for the centred `z`, and the targets' mean."""
+        spread = self.covariance.diagonal()
+        regularised = self.covariance + torch.diag(ridge * spread + 1e-6 * spread.mean() + 1e-12)
+        mean = (targets * self.weights).sum(0)
+        return torch.linalg.solve(regularised, _product(self.weighted, targets - mean)), mean
+
+
+def sensitivity(gradients: Tensor) -> Tensor:
+    """A factor `L` of the metric `E[g gᵀ]`: `‖e L‖` is large for the errors `e` that move the model's output."""
+    gradients = gradients / gradients.square().mean().sqrt().clamp(min=1e-30)
+    metric = _product(gradients, gradients) / len(gradients)
+    return torch.linalg.cholesky(metric + METRIC_FLOOR * torch.eye(len(metric), device=metric.device))
+
+
+def _assign(layer: Affine, weight: Tensor, bias: Tensor) -> None:
+    layer.weight.copy_(weight)
+    layer.bias.copy_(bias)
+
+
+def fit_bypass(bypass: Bypass, regression: Regression, updates: Tensor, factor: Tensor) -> None:
+    """Regress the updates on `z`, and spend the bypass's rank where the output is sensitive."""
+    matrix, mean = regression.fit(updates, BYPASS_RIDGE)
+    seen = matrix @ factor
+    variances, directions = torch.linalg.eigh(seen.T @ regression.covariance @ seen)
+    rank = len(bypass.down.weight)
+    scale = variances[-rank:].clamp(min=1e-8 * float(variances[-1]) + 1e-20).sqrt()  # gives `down` unit spread
+    down = seen @ directions[:, -rank:] / scale
+    up = torch.linalg.solve_triangular(factor.T, directions[:, -rank:] * scale, upper=True)
+    _assign(bypass.down, down.T, -regression.mean @ down)
+    _assign(bypass.up, up, mean)
+
+
+def fit_router(router: Affine, regression: Regression, z: Tensor, damage: Tensor, centre: float) -> Tensor:
+    """Teach the router to rank tokens by the damage of skipping them, with scores of spread 1 around `centre`.
+
+    Returns the log of the damage that it predicts for each token.
+    """
+    mean_damage = damage.mean() + 1e-30
+    matrix, _ = regression.fit(torch.log(damage + DAMAGE_FLOOR * mean_damage)[:, None], ROUTER_RIDGE)
+    predicted = ((z - regression.mean) @ matrix)[:, 0]
+    if (spread := predicted.std()) > 1e-4:  # otherwise the unit does nothing, and its random router will do
+        _assign(router, matrix.T / spread, centre - regression.mean @ matrix / spread)
+    return predicted - predicted.exp().mean().log() + mean_damage.log()
+
+
+def copy_router(predictor: Predictor, router: Affine) -> None:
+    """Start the predictor as an exact copy of the router: silu(s) - silu(-s) = s."""
+    signs = router.weight.new_tensor([1.0, -1.0])
+    predictor.hidden.weight[:2] = signs[:, None] * router.weight
+    predictor.hidden.bias[:2] = signs * router.bias
+    predictor.output.weight.zero_()[0, :2] = signs
+    predictor.output.bias.zero_()

@@ -1,0 +1,89 @@
+"""Calibration text for when the user has none: the dense model writes its own."""
+
+from itertools import cycle, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_mod.modeling_mod import MoDForCausalLM
+from hf_mod.progress import progress
+
+TEMPERATURE = 0.9
+ROWS_AT_ONCE = 32
+
+# Thresholds drift with the kind of text, so the model is started on many kinds.
+OPENINGS = (
+    "The city was founded in",
+    "Question: A farmer has 36 eggs and",
+    '"I never meant to come back," she said',
+    "def read_settings(path):\n",
+    "The government said on Tuesday that",
+    "In this study we measured",
+    "He was born in 1921 and",
+    "To install the program, first",
+    "Photosynthesis is",
+    "Once upon a time,",
+    "The album was released in",
+    "Preheat the oven to",
+    "During the war, the army",
+    "Dear colleagues,\n\n",
+    "The team won the final after",
+    "Theorem. Let n be",
+    "The species is found in",
+    "I have been thinking lately about",
+    "The court held that",
+    "Patients with this condition",
+    "The film follows",
+    "import os\nimport sys\n",
+    "Prices rose by",
+    "The church, built in",
+)
+REQUESTS = (
+    "Explain how vaccines work.",
+    "Write a Python function that merges two sorted lists.",
+    "A train covers 180 km in 2.5 hours. What is its speed? Show your steps.",
+    "Tell me a short story about a lighthouse keeper.",
+    "What caused the fall of the Roman Empire?",
+    "Draft an email that asks for a deadline to be moved.",
+    "Give me tips for a first trip to Japan.",
+    "What is the difference between weather and climate?",
+)
+
+
+def _prompts(tokenizer: Any, vocab_size: int, count: int, generator: torch.Generator) -> list[list[int]]:
+    if tokenizer is None:
+        return torch.randint(vocab_size, (count, 1), generator=generator).tolist()
+    prompts = [tokenizer(opening)["input_ids"] for opening in OPENINGS]
+    if tokenizer.chat_template:
+        turns = [[{"role": "user", "content": request}] for request in REQUESTS]
+        chats = [tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"] for turn in turns]
+        prompts = [prompt for pair in zip(cycle(chats), prompts) for prompt in pair]
+    return [prompt or [0] for prompt in islice(cycle(prompts), count)]
+
+
+@torch.no_grad()
+def sample_windows(model: MoDForCausalLM, tokenizer: Any, count: int, length: int, seed: int) -> Tensor:
+    """[count, length]. All rows step together, each on its prompt while that lasts, so none needs padding."""
+    generator = torch.Generator().manual_seed(seed)
+    windows = torch.full((count, length), -1)
+    for window, prompt in zip(windows, _prompts(tokenizer, model.config.vocab_size, count, generator), strict=True):
+        opening = prompt[: max(1, length // 2)]
+        window[: len(opening)] = torch.tensor(opening)
+    groups = windows.tensor_split(-(-count // ROWS_AT_ONCE))
+    with progress("Sampling calibration text", len(groups) * (length - 1)) as advance:
+        for group in groups:
+            cache = None
+            for at in range(1, length):
+                output = model(group[:, at - 1 : at].to(model.device), cache=cache, use_cache=True, budget=1.0)
+                cache = output.cache
+                drawn = draw((output.logits[:, -1].float() / TEMPERATURE).softmax(-1), generator)[:, 0].cpu()
+                group[:, at] = torch.where(group[:, at] < 0, drawn, group[:, at])
+                advance()
+    return windows
+
+
+def draw(probabilities: Tensor, generator: torch.Generator) -> Tensor:
+    """One index for each row, [rows, 1]. Much faster than `multinomial`, which draws a number for every entry."""
+    draws = torch.rand(len(probabilities), 1, generator=generator).to(probabilities.device)
+    return torch.searchsorted(probabilities.cumsum(-1), draws).clamp(max=probabilities.shape[-1] - 1)

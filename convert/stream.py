@@ -1,0 +1,71 @@
+"""Calibration text on its way through the model: one unit at a time, for all windows."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from hf_mod.budgets import Setting
+from hf_mod.flops import Unit
+from hf_mod.modeling_mod import MoDModel
+from hf_mod.units import Stage
+
+TOKENS_AT_ONCE = 1024
+SMALLEST_GAP = 1e-4  # between the scores on either side of a threshold
+
+
+class Stream:
+    """`x` is the residual stream of every token, [tokens, width]. `free` marks those that a router may skip."""
+
+    def __init__(self, decoder: MoDModel, windows: Tensor) -> None:
+        self.decoder, self.layers = decoder, decoder._layers()
+        self.length = windows.shape[1]
+        groups = windows.to(decoder.get_input_embeddings()(windows[:0]).device).split(
+            max(1, TOKENS_AT_ONCE // self.length)
+        )
+        entered = [decoder._enter(ids, None, None, None, None, {}) for ids in groups]
+        self.x = torch.cat([x for x, _ in entered])
+        self.batches = [batch for _, batch in entered]
+        self.free = ~torch.cat([batch.first for batch in self.batches])
+
+    def units(self) -> list[Unit]:
+        """All units, with a router or without, in order."""
+        return list(self.decoder._units(self.decoder.costs.units))
+
+    def parts(self, unit: Unit) -> Iterator[tuple[Stage, slice]]:
+        """The unit, ready to run on each few windows, and where their tokens are."""
+        start = 0
+        for batch in self.batches:
+            end = start + len(batch.order)
+            yield Stage(self.decoder.config, self.layers[unit.layer], unit.kind, batch), slice(start, end)
+            start = end
+
+    def normalised(self, unit: Unit) -> Tensor:
+        return self.layers[unit.layer].normalise(self.x)
+
+    def scores(self, unit: Unit, z: Tensor) -> Tensor:
+        """The causal scores, which thresholds apply to."""
+        route = self.decoder.routes[unit.name]
+        return (route.router if route.predictor is None else route.predictor)(z)[:, 0].to(z.device)
+
+    def threshold(self, scores: Tensor, capacity: float) -> float:
+        """The score that lets `capacity` of the tokens through, given that each first token passes anyway."""
+        share = (capacity * self.length - 1) / (self.length - 1)
+        ordered = scores[self.free].float().sort().values
+        # In the first layer, a score depends on the token alone. A threshold on such a tie would be left to rounding.
+        gaps = (ordered.diff() > SMALLEST_GAP).nonzero()[:, 0]
+        if not len(gaps):
+            return float(ordered[0]) - 1
+        below = int(gaps[(gaps + 1 - (1 - min(max(share, 0.002), 0.998)) * len(ordered)).abs().argmin()])
+        return float(ordered[below : below + 2].mean())
+
+    def advance(self, unit: Unit, setting: Setting | None) -> float:
+        """Run the unit, dense for None. Returns the share of tokens that ran it."""
+        kept = 0
+        for stage, rows in self.parts(unit):
+            if setting is None:
+                self.x[rows] = stage.dense(self.x[rows])
+            else:
+                self.x[rows], decision = stage.gathered(self.x[rows], self.decoder.routes[unit.name], setting, False)
+                kept += int(decision.keep.sum())
+        return 1.0 if setting is None else kept / len(self.x)

@@ -1,0 +1,3 @@
+from hf_mod.cli import main
+
+main()

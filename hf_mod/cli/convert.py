@@ -1,0 +1,60 @@
+import json
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from hf_mod.cli import options
+from hf_mod.cli.allocator import reuse_freed_memory
+from hf_mod.cli.tables import show_last_step
+from hf_mod.convert import convert
+from hf_mod.errors import MoDError
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise MoDError(f'--routing takes NAME=VALUE, such as keep_kv=false, not "{text}".')
+    try:
+        return name, json.loads(value.lower())
+    except ValueError:
+        return name, value
+
+
+def command(
+    source: Annotated[str, Argument(metavar="SOURCE", help="The folder or Hub id of a dense model.")],
+    out: options.Out,
+    budget: Annotated[float | None, Option(help="Decoder FLOPs as a share of dense. [default: 0.75]")] = None,
+    data: options.Data = None,
+    column: options.Column = None,
+    calibrate: Annotated[bool, Option(help="Without it, only copy the weights, in little memory.")] = True,
+    tokens: Annotated[int | None, Option(help="Tokens to calibrate on. [default: grows with the width]")] = None,
+    preset: Annotated[str, Option(help="retrofit, or paper for long training.")] = "retrofit",
+    capacity: Annotated[float | None, Option(help="For the paper preset. [default: 0.125]")] = None,
+    routing: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Change one setting of the preset.")] = None,
+    device: options.Device = None,
+    device_map: Annotated[str | None, Option(help="auto spreads a large model over the devices.")] = None,
+    dtype: options.Dtype = None,
+    trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Let the tokenizer run its code.")] = False,
+    seed: options.Seed = 0,
+) -> None:
+    """Give a dense model routers. They are calibrated on --data, or else on text that the model samples."""
+    if calibrate:
+        reuse_freed_memory()
+    convert(
+        source,
+        out,
+        data=data,
+        column=column,
+        budget=budget,
+        preset=preset,
+        capacity=capacity,
+        routing=dict(map(_setting, routing or [])),
+        calibrate=calibrate,
+        tokens=tokens,
+        device=device,
+        dtype=dtype,
+        device_map=device_map,
+        trust_remote_code=trust_remote_code,
+        seed=seed,
+    )
+    show_last_step(out)

@@ -1,0 +1,40 @@
+import json
+from typing import Annotated
+
+from typer import Option
+
+from hf_mod.cli import options
+from hf_mod.cli.allocator import reuse_freed_memory
+from hf_mod.cli.tables import show_quality
+from hf_mod.evaluate import evaluate
+
+
+def command(
+    model: options.Model,
+    data: Annotated[list[str], Option(help=options.DATA_HELP)],
+    column: options.Column = None,
+    budget: options.Budget = None,
+    reference: Annotated[str | None, Option(help="The dense model. [default: MODEL with routing off]")] = None,
+    windows: Annotated[int, Option(help="How many evenly spaced windows to score.")] = 32,
+    length: options.Length = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure quality and cost under causal routing, beside the dense model."""
+    reuse_freed_memory()
+    figures = evaluate(
+        model,
+        data,
+        column=column,
+        budget=budget,
+        reference=reference,
+        windows=windows,
+        length=length,
+        device=device,
+        dtype=dtype,
+    )
+    if as_json:
+        print(json.dumps(figures, indent=2))
+    else:
+        show_quality(figures["data"], figures)

@@ -1,0 +1,36 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+from hf_mod.cli import options
+from hf_mod.generate import generate
+from hf_mod.progress import note
+
+
+def command(
+    model: options.Model,
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="The text to continue, or the message to answer.")],
+    budget: options.Budget = None,
+    max_new_tokens: Annotated[int, Option(help="Stop after this many tokens.")] = 64,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
+    repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages tokens seen before.")] = None,
+    chat: Annotated[bool | None, Option(help="Use the chat template. [default: if there is one]")] = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    seed: options.Seed = 0,
+) -> None:
+    """Continue a prompt, or answer it if the model is a chat model."""
+    result = generate(
+        model,
+        prompt,
+        budget=budget,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        repetition_penalty=repetition_penalty,
+        chat=chat,
+        stream=True,
+        device=device,
+        dtype=dtype,
+        seed=seed,
+    )
+    note(f"[{result['tokens']} tokens at a realised budget of {result['realised_budget']:.2f}]")

@@ -1,0 +1,57 @@
+"""Results as tables, on standard output."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from hf_mod.recipe import read_steps
+
+
+def show(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD)
+    for index, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if index else "left")
+    for row in rows:
+        table.add_row(*row)
+    print(title)
+    Console(markup=False, highlight=False, emoji=False).print(table)
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:,.2f} MB"
+
+
+def show_quality(text: str, figures: dict[str, Any], before: dict[str, Any] | None = None) -> None:
+    sides = {"routed": figures} if before is None else {"before": before, "after": figures}
+    rows = [
+        ("Perplexity", f"{figures['dense_perplexity']:.2f}", "perplexity", "{:.2f}".format),
+        ("Perplexity ratio", "1.000", "perplexity_ratio", "{:.3f}".format),
+        ("KL from dense (nats per token)", "0.000", "kl", "{:.3f}".format),
+        ("Top-1 agreement", "100.0%", "top1_agreement", "{:.1%}".format),
+        ("Realised budget", "1.000", "realised_budget", "{:.3f}".format),
+        ("Whole-model FLOP share", "1.000", "model_flop_share", "{:.3f}".format),
+        ("Cache for one window", megabytes(figures["dense_cache_bytes"]), "cache_bytes", megabytes),
+    ]
+    show(
+        f"Budget {figures['budget']:g} on {text}: {figures['windows']} x {figures['length']} tokens, "
+        f"{figures['dtype']}, causal routing",
+        ["", "dense", *sides],
+        ([label, dense, *(form(side[key]) for side in sides.values())] for label, dense, key, form in rows),
+    )
+
+
+def show_last_step(out: str) -> None:
+    """What `convert` or `finetune` has just done."""
+    step = read_steps(out)[-1]
+    if step.results is None:
+        print("Not calibrated: it runs at budget 1.0 until `hf-mod finetune --budget B` has taught it.")
+    else:
+        part = "held-out windows" if step.results["held_out"] else "windows that were also fitted on"
+        show_quality(f"{part} of {step.data}", step.results, step.checks.get("before"))
+    print(f"All {step.checks['identical_tensors']} backbone tensors are identical to the source's.")
+    if "logit_difference" in step.checks:
+        print(f"At budget 1.0 the logits are within {step.checks['logit_difference']:.0e} of the source's.")
+    print(f"Wrote {out} in {step.seconds:.0f} s.")

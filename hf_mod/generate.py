@@ -1,0 +1,69 @@
+"""Continuing a prompt with a routed model."""
+
+from typing import Any
+
+import torch
+from transformers import TextStreamer
+
+from .errors import MoDError
+from .loading import Name, check_count, load_tokenizer, routed_config, routed_model
+from .modeling_mod import MoDForCausalLM
+
+__all__ = ["generate"]
+
+
+def generate(
+    model: Name | MoDForCausalLM,
+    prompt: str,
+    *,
+    budget: float | None = None,
+    max_new_tokens: int = 64,
+    temperature: float = 0.0,
+    repetition_penalty: float | None = None,
+    chat: bool | None = None,
+    stream: bool = False,
+    tokenizer: Any = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Returns the new "text", its number of "tokens", and the "realised_budget" on the prompt and that text.
+
+    A `temperature` of 0 is greedy. `chat` puts the prompt in the tokenizer's chat template; by default, if it has one.
+    `stream` prints the text as it comes.
+    """
+    check_count("--max-new-tokens", max_new_tokens)
+    if not 0 <= temperature < float("inf"):
+        raise MoDError(f"--temperature must be 0 or more, not {temperature}.")
+    if repetition_penalty is not None and not repetition_penalty > 0:
+        raise MoDError(f"--repetition-penalty must be above 0, not {repetition_penalty}.")
+    config, tokenizer = routed_config(model, budget), load_tokenizer(model, tokenizer)
+    if chat and not tokenizer.chat_template:
+        raise MoDError("This model's tokenizer has no chat template. Leave out --chat.")
+    chat = bool(tokenizer.chat_template) if chat is None else chat
+    if chat:
+        turn = [{"role": "user", "content": prompt}]
+        ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    else:
+        ids = tokenizer(prompt, return_tensors="pt", verbose=False)["input_ids"]
+    if not prompt or not ids.numel():
+        raise MoDError("The prompt is empty. Give some text to continue.")
+    if ids.shape[1] + max_new_tokens > config.max_position_embeddings:
+        raise MoDError(
+            f"The prompt's {ids.shape[1]} tokens and {max_new_tokens} new ones are more than the "
+            f"{config.max_position_embeddings} that this model reads. Shorten it, or lower --max-new-tokens."
+        )
+
+    options: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    if repetition_penalty is not None:
+        options["repetition_penalty"] = repetition_penalty
+    if stream:
+        options["streamer"] = TextStreamer(tokenizer, skip_prompt=chat, skip_special_tokens=True)
+    with routed_model(model, budget, device, dtype) as routed, torch.no_grad(), torch.random.fork_rng():
+        torch.manual_seed(seed)
+        ids = ids.to(routed.device)
+        options |= {"max_new_tokens": max_new_tokens, "pad_token_id": tokenizer.eos_token_id}
+        whole = routed.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        realised = routed.model(whole[:, :-1], use_cache=False, output_routing=True).routing.budget
+    new = whole[0, ids.shape[1] :]
+    return {"text": tokenizer.decode(new, skip_special_tokens=True), "tokens": len(new), "realised_budget": realised}

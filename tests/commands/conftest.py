@@ -1,0 +1,45 @@
+import json
+from pydoc_data.topics import topics
+from types import SimpleNamespace
+
+import pytest
+import tiny
+
+from hf_mod.cli import main
+from hf_mod.convert import convert
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    """60,000 characters of real prose."""
+    file = tmp_path_factory.mktemp("text") / "docs.txt"
+    file.write_text("\n".join(topics.values())[:60_000], "utf-8")
+    return file
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    return tiny.save_dense(tmp_path_factory.mktemp("models") / "dense", max_position_embeddings=128)
+
+
+@pytest.fixture(scope="session")
+def converted(source, text):
+    convert(source, source.parent / "routed", data=text)
+    return source.parent / "routed"
+
+
+@pytest.fixture
+def run(capsys):
+    """Runs `hf-mod` in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            main([str(argument) for argument in arguments])
+            status = 0
+        except SystemExit as stop:
+            status = stop.code
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err, json=lambda: json.loads(out))
+
+    return run

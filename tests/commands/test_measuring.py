@@ -1,0 +1,96 @@
+import math
+
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM
+
+from hf_mod.bench import bench, stock_twin, time_generation
+from hf_mod.evaluate import evaluate
+from hf_mod.generate import generate
+
+
+def test_eval_matches_a_plain_computation(run, converted, source, text):
+    figures = run("eval", converted, "--data", text, "--windows", 5, "--json").json()
+    ids = tiny.tokenizer()(text.read_text("utf-8"), return_tensors="pt").input_ids[0]
+    windows = ids[: len(ids) // 128 * 128].view(-1, 128)
+    windows = windows[:: len(windows) // 5][:5]
+    with torch.no_grad():
+        routed = AutoModelForCausalLM.from_pretrained(converted)(windows, labels=windows, output_routing=True)
+        dense = AutoModelForCausalLM.from_pretrained(source)(windows, labels=windows)
+    ours, theirs = (output.logits[:, :-1].flatten(0, 1).log_softmax(-1) for output in (routed, dense))
+    expected = {
+        "perplexity": math.exp(routed.loss),
+        "dense_perplexity": math.exp(dense.loss),
+        "kl": float(F.kl_div(ours, theirs, log_target=True, reduction="batchmean")),
+        "top1_agreement": float((ours.argmax(-1) == theirs.argmax(-1)).float().mean()),
+        "realised_budget": routed.routing.budget,
+    }
+    assert {key: figures[key] for key in expected} == pytest.approx(expected, rel=1e-3)
+    assert figures["realised_budget"] < figures["model_flop_share"] < 1
+    assert figures["cache_bytes"] == figures["dense_cache_bytes"]
+    table = run("eval", converted, "--data", text, "--windows", 5).out
+    assert f"{expected['perplexity']:.2f}" in table
+
+
+def test_eval_compares_with_the_reference_that_it_is_given(converted, source, text, tmp_path):
+    own = evaluate(converted, text, windows=2)
+    assert evaluate(converted, text, windows=2, reference=source)["kl"] == pytest.approx(own["kl"], rel=1e-4)
+    other = tiny.save_dense(tmp_path / "other", seed=1)
+    assert evaluate(converted, text, windows=2, reference=other)["kl"] > 2 * own["kl"]
+
+
+def test_eval_is_causal_and_leaves_a_model_in_memory_as_it_was(text):
+    model, options = tiny.routed(preset="paper").train(), {"tokenizer": tiny.tokenizer(), "windows": 2}
+    figures = evaluate(model, text, **options)
+    assert figures["cache_bytes"] < 0.9 * figures["dense_cache_bytes"]
+    assert evaluate(model, text, budget=1.0, **options)["kl"] == pytest.approx(0, abs=1e-6)
+    assert (model.training, model.config.budget) == (True, None)
+    assert figures == evaluate(model.eval(), text, **options)
+
+
+def test_bench_reports_every_side(run, converted, text):
+    figures = run(
+        "bench", converted, "--data", text, "--new-tokens", 8, "--runs", 3, "--batch-size", 2, "--json"
+    ).json()
+    for phase in (figures["prefill"], figures["decode"]):
+        assert 0 < phase["speedup"]["min"] <= phase["speedup"]["median"] <= phase["speedup"]["max"]
+        assert phase["realised_budget"] == pytest.approx(0.75, abs=0.1)
+        assert 1 < phase["ideal_speedup"] < 1 / phase["realised_budget"]
+    assert figures["cache_bytes"]["stock"] == 2 * (96 + 8) * tiny.DEPTH * 2 * 16 * 4
+    assert "routing alone" in run("bench", converted, "--new-tokens", 2, "--runs", 1).out
+
+
+def test_bench_decodes_the_real_text_on_a_stock_model():
+    model, passage, fed = tiny.routed(), tiny.token_ids(2, 20), []
+    passage[0, 12] = tiny.EOS
+    stock = stock_twin(model)
+    assert type(stock).__name__ == "LlamaForCausalLM"
+    assert torch.equal(stock(passage).logits, tiny.dense()(passage).logits)
+    stock.get_input_embeddings().register_forward_pre_hook(lambda module, inputs: fed.append(inputs[0]))
+    time_generation(stock.generate, passage, 10)
+    assert [ids.shape[1] for ids in fed] == [10] + [1] * 9
+    assert torch.equal(torch.cat(fed, 1), passage[:, :-1])
+
+
+def test_bench_routes_only_the_routed_side():
+    model, calls = tiny.routed(), []
+    model.model.routes["mlp_0"].router.register_forward_hook(lambda module, inputs, output: calls.append(len(output)))
+    bench(model, prompt_tokens=10, new_tokens=3, runs=2, tokenizer=tiny.tokenizer())
+    assert calls == [10, 1, 1, 1] * 3 + [13] * 2  # the warm-up and two runs, then the count of FLOPs
+
+
+def test_generate_gives_the_models_own_continuation(run, converted):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(converted, budget=0.5), tiny.tokenizer()
+    ids = model.generate(**tokenizer("[b]Hello", return_tensors="pt"), max_new_tokens=12)
+    result = run("generate", converted, "[b]Hello", "--budget", 0.5, "--max-new-tokens", 12, "--no-chat")
+    assert result.out == tokenizer.decode(ids[0], skip_special_tokens=True) + "\n"
+    assert "realised budget" in result.err
+
+
+def test_generate_options_change_the_text(converted):
+    settings = [{}, {"chat": False}, {"temperature": 1.0}, {"temperature": 1.0, "seed": 1}, {"repetition_penalty": 0.2}]
+    texts = [generate(converted, "Hello", max_new_tokens=16, **options)["text"] for options in settings]
+    assert len(set(texts)) == len(settings)
+    assert generate(converted, "Hello", max_new_tokens=16, temperature=1.0)["text"] == texts[2]
