@@ -10,7 +10,7 @@ import transformers
 import typer
 from safetensors import SafetensorError
 
-from hf_mod.cli import bench, convert, evaluate, finetune, generate
+from hf_mod.cli import bench, convert, evaluate, finetune, generate, routes
 from hf_mod.errors import MoDError
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ app.command("finetune")(finetune.command)
 app.command("eval")(evaluate.command)
 app.command("bench")(bench.command)
 app.command("generate")(generate.command)
+app.command("routes")(routes.command)
 
 
 def _fail(message: object, status: int = 1) -> NoReturn:

@@ -1,0 +1,24 @@
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from hf_mod.cli import options
+from hf_mod.routes import routes
+
+
+def command(
+    model: options.Model,
+    text: Annotated[str, Option(help="The text itself, or a file that holds it. At most 1,024 tokens.")],
+    out: Annotated[
+        str | None, Option(metavar="PAGE.html", help="A new file for the page. [default: a view in the terminal]")
+    ] = None,
+    budget: options.Budget = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+) -> None:
+    """Show which layers each token of a text runs, as a web page or in the terminal."""
+    routes(model, Path(text) if os.path.isfile(text) else text, out=out, budget=budget, device=device, dtype=dtype)
+    if out is not None:
+        print(f"Wrote {out}. Open it in a browser.")

@@ -1,0 +1,37 @@
+"""The view as one HTML file, which appears whole or not at all."""
+
+import os
+import secrets
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from hf_mod.errors import MoDError
+from hf_mod.staging import check_free
+
+
+def check_page(out: Path) -> None:
+    if os.path.isdir(out):
+        raise MoDError(f"{out} is a folder. Name a new file for the page, such as {out / 'routes.html'}.")
+    if os.path.lexists(out):
+        raise MoDError(f"{out} already exists. Choose another name for the page, or remove this file first.")
+    check_free(out)
+
+
+def write_page(view: dict[str, Any], out: Path) -> None:
+    folder = files("hf_mod.routes")
+    template, style, script = ((folder / f"page.{kind}").read_text("utf-8") for kind in ("html.jinja", "css", "js"))
+    environment = Environment(autoescape=True, undefined=StrictUndefined, keep_trailing_newline=True)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    page = environment.from_string(template).render(view=view, style=style, script=script)
+
+    out.parent.mkdir(parents=True, exist_ok=True)
+    partial = out.with_name(f".routes.partial-{secrets.token_hex(4)}")
+    try:
+        partial.write_text(page, "utf-8")
+        check_page(out)  # the passes took a while
+        partial.rename(out)
+    finally:
+        partial.unlink(missing_ok=True)

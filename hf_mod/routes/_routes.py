@@ -1,0 +1,103 @@
+"""`routes`: check the input, run the model, show the result."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from hf_mod.data.decode import open_text
+from hf_mod.errors import MoDError
+from hf_mod.loading import Name, dtype_name, load_tokenizer, public_name, routed_config, routed_model
+from hf_mod.modeling_mod import MoDForCausalLM
+from hf_mod.progress import note, track
+
+from ._kinds import RULE, summarise
+from ._page import check_page, write_page
+from ._passes import Stop, columns, run_pass, slider_stops
+from ._terminal import print_view
+from ._text import split
+
+MOST_TOKENS = 1024
+MOST_CHARACTERS = 100 * MOST_TOKENS  # a longer text is refused without being read or tokenised in full
+
+
+def routes(
+    model: Name | MoDForCausalLM,
+    text: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    budget: float | None = None,
+    tokenizer: Any = None,
+    device: str | None = None,
+    dtype: str | None = None,
+) -> None:
+    """Show what each token of a text runs and skips.
+
+    Args:
+        text: The text itself, or the `Path` of a file that holds it. At most 1,024 tokens.
+        out: A new file for a self-contained HTML page. Without it, a view is printed.
+        budget: Where the page's slider starts, or what the view shows. By default the model's own.
+    """
+    if out is not None:
+        check_page(Path(out))
+    text = _read(text)
+    config = routed_config(model, None)
+    if not config.is_calibrated:
+        raise MoDError(
+            "This checkpoint was converted without calibration, so it has no routing to show. "
+            "Calibrate it with: hf-mod finetune MODEL OUT --budget 0.75 --data TEXT"
+        )
+    if budget is not None:
+        config.check_budget(budget)
+    tokens, pieces = split(text, load_tokenizer(model, tokenizer), min(MOST_TOKENS, config.max_position_embeddings))
+    ids = [token.id for token in tokens]
+    if max(ids) >= config.vocab_size:
+        raise MoDError(f"The tokenizer gives ids past the model's {config.vocab_size}. Is it this model's tokenizer?")
+
+    with routed_model(model, budget, device, dtype) as routed:
+        own, stops = slider_stops(routed)
+        if out is None:
+            stops = [stop for stop in stops if stop in (own, Stop(1.0))]
+        passes = [run_pass(routed, ids, stop) for stop in track(stops, "Forward passes", show=out is not None)]
+        view = {
+            "model": public_name(routed.name_or_path) if routed.name_or_path else config.text_config.model_type,
+            "dtype": dtype_name(routed.get_input_embeddings().weight.dtype),
+            "layers": config.num_hidden_layers,
+            "keeps_kv": config.keep_kv,
+            "has_bypass": config.bypass_rank > 0,
+            "scorer": config.causal,
+            "columns": columns(config),
+            "pieces": pieces,
+            "tokens": [{"label": token.label, "piece": token.piece, "kind": token.kind} for token in tokens],
+            "rule": RULE,
+            "start": stops.index(own),
+            "stops": [result | summarise(tokens, result) for result in passes],  # the last has routing off
+        }
+    if out is None:
+        print_view(view)
+    else:
+        write_page(view, Path(out))
+
+
+def _read(text: str | os.PathLike[str]) -> str:
+    if not isinstance(text, str):
+        path = Path(text)
+        with open_text(path) as file:
+            text = file.read(MOST_CHARACTERS + 1)
+        if not text.strip():
+            raise MoDError(f"{path} is empty. Give some text to route.")
+    else:
+        path = None
+    if not text.strip():
+        raise MoDError("The text is empty. Give some text to route.")
+    if len(text) > MOST_CHARACTERS:
+        raise MoDError(
+            f"The text has over {MOST_CHARACTERS:,} characters, and routes shows at most {MOST_TOKENS:,} tokens. "
+            "Give a shorter one."
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise MoDError("The text is not valid UTF-8. Save it in a file, and give that file's name.") from None
+    if path is not None:
+        note(f"Read the text from the file {path}.")
+    return text
