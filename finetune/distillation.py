@@ -33,7 +33,7 @@ class Distillation(nn.Module):
         return Losses(kl + student.routing_loss + price * budget, kl.detach(), budget.detach())
 
     def _divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
-        """Mean KL from the teacher's predictions. Each few tokens' logits give their gradient at once, and are freed."""
+        """Mean KL from the teacher's predictions. Each few tokens' logits give their gradient, and are freed."""
         total, gradients = torch.zeros((), device=student.device), []
         for ours, theirs in zip(student.detach().split(LOGIT_ROWS), teacher.split(LOGIT_ROWS), strict=True):
             logits = self.model._logits(ours.requires_grad_())

@@ -43,7 +43,7 @@ class _Coordinates:
 
 class ScaledAdam:
     def __init__(self, routes: nn.Module, probe: Callable[[], object], rate: float) -> None:
-        """`probe` runs the model on a little text, which sets the coordinates. A layer that it never reaches is left."""
+        """`probe` runs the model on a little text, which sets the coordinates. A layer that it misses is left."""
         seen: dict[Affine, tuple[Tensor, Tensor, float]] = {}
 
         def watch(layer: Affine, inputs: tuple[Tensor, ...], output: Tensor) -> None:

@@ -1,6 +1,7 @@
 """Attention in which only some tokens ask. Every token keeps its true position."""
 
 import sys
+from itertools import groupby
 
 import torch
 import torch.nn.functional as F
@@ -43,7 +44,7 @@ def attend(
     """
     batch = chosen.batch
     sources = batch.tokens if keep_kv and chosen.index is not None else chosen
-    h = layer.finish_norm(layer.family.attention_norm, sources.take(x), None if z is None else sources.take(z))
+    h = layer.finish_norm(layer.family.attention_norm, x, z, sources.take)
     q, k, v = layer.qkv(h, None if sources is chosen else chosen.index)
     if (rotary := rotary_of(layer, batch)) is not None:
         q = rotate(q, chosen.take(rotary[0]), chosen.take(rotary[1]))
@@ -55,7 +56,7 @@ def attend(
     if not chosen.count:
         return x[:0]
 
-    q = chosen.spread(q).transpose(1, 2)
+    q, rows = chosen.spread(q).transpose(1, 2), None
     windowed = layer.window is not None and layer.window < batch.past + batch.length
     if store is None or not batch.past:  # every row has its first token among the chosen, so the two grids line up
         k, v, key_order = sources.spread(k).transpose(1, 2), sources.spread(v).transpose(1, 2), sources.key_order()
@@ -64,18 +65,32 @@ def attend(
         k, v, key_order = store.read(chosen.rows, batch.column_order)
         maskless = batch.rows == 1 and batch.length == 1 and not batch.padded
     else:
-        k, v, key_order = store.keys, store.values, batch.column_order
-        if (rows := chosen.rows) is not None:
-            k, v, key_order = k[rows], v[rows], key_order[rows]
+        k, v, key_order, rows = store.keys, store.values, batch.column_order, chosen.rows
         maskless = batch.length == 1 and not batch.padded
 
-    if maskless and not windowed and batch.start is None and (q.shape[2] == 1 or _is_sdpa(layer)):
-        mixed = mix(layer, q, k, v, None)
-    else:
+    maskless = maskless and not windowed and batch.start is None and (q.shape[2] == 1 or _is_sdpa(layer))
+    if not maskless:
         newest = chosen.spread(chosen.take(batch.order))
         oldest = chosen.spread(chosen.take(batch.oldest_visible(layer.window)))
-        mixed = _mix_visible(layer, q, k, v, oldest, newest, key_order, None if kept is None else chosen.spread(kept))
-    return layer.attention_output(chosen.collect(mixed).flatten(1))
+        kept = None if kept is None else chosen.spread(kept)
+    pieces = [
+        mix(layer, q[lines], k[held], v[held], None)
+        if maskless
+        else _mix_visible(layer, q[lines], k[held], v[held], oldest[lines], newest[lines], key_order[held], kept)
+        for lines, held in _spans(rows)
+    ]
+    return layer.attention_output(chosen.collect(pieces[0] if len(pieces) == 1 else torch.cat(pieces)).flatten(1))
+
+
+def _spans(rows: Tensor | None) -> list[tuple[slice, slice | Tensor]]:
+    """Lines of the query grid, each with its rows of the cache. Neighbouring rows are a view: gathering would copy."""
+    if rows is None or not rows.is_cpu:
+        return [(slice(None), slice(None) if rows is None else rows)]
+    spans: list[tuple[slice, slice | Tensor]] = []
+    for gap, pairs in groupby(enumerate(rows.tolist()), lambda pair: pair[1] - pair[0]):
+        lines = [line for line, _ in pairs]
+        spans.append((slice(lines[0], lines[-1] + 1), slice(lines[0] + gap, lines[-1] + gap + 1)))
+    return spans
 
 
 def _mix_visible(
@@ -119,9 +134,12 @@ def mix(layer: StockLayer, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | No
         if not q.is_cpu:
             return ALL_ATTENTION_FUNCTIONS["sdpa"](module, q, k, v, visible, dropout, module.scaling)[0]
         # Transformers would copy each K/V head for its group of queries when there is a mask. The CPU needs no copy.
-        causal = visible is None and q.shape[2] > 1
+        if q.shape[2] == 1:  # the heads of a group ask together, so that their keys are read once
+            grouped = q.reshape(len(q), k.shape[1], -1, q.shape[3])
+            mixed = F.scaled_dot_product_attention(grouped, k, v, visible, dropout, scale=module.scaling)
+            return mixed.reshape(len(q), 1, *q.shape[1::2])
         mixed = F.scaled_dot_product_attention(
-            q, k, v, visible, dropout, is_causal=causal, scale=module.scaling, enable_gqa=True
+            q, k, v, visible, dropout, is_causal=visible is None, scale=module.scaling, enable_gqa=True
         )
         return mixed.transpose(1, 2)
     mask = None if visible is None else q.new_zeros(visible.shape).masked_fill(~visible, torch.finfo(q.dtype).min)

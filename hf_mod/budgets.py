@@ -1,7 +1,6 @@
 """From one budget to each unit's capacity and threshold."""
 
-import bisect
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -42,22 +41,39 @@ class BudgetTable(FullPrecision):
         self.capacities = nn.Buffer(torch.empty(shape, dtype=torch.float32))
         self.thresholds = nn.Buffer(torch.empty(shape, dtype=torch.float32))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "capacities":
+            self.note_capacities()
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self.note_capacities()
+
+    def note_capacities(self) -> None:
+        """Keep them as plain numbers too: they fix top-k's shapes, and a compiled graph cannot ask a tensor."""
+        if not self.capacities.is_meta:
+            self._capacities: list[list[float]] = self.capacities.tolist()
+
     def forward(self, config: MoDConfig, budget: float | None) -> list[Setting | None]:
         """A setting for each routed unit, or None where it runs dense."""
+        compiling = torch.compiler.is_compiling()
+        if not compiling:
+            self.note_capacities()
         budgets, target = config.budgets, config.target_budget(budget)
-        above = min(max(bisect.bisect_left(budgets, target), 1), len(budgets) - 1)
-        rows = slice(above - 1, above + 1)
+        above = min(max(len([known for known in budgets if known < target]), 1), len(budgets) - 1)
         weight = min(max((target - budgets[above - 1]) / (budgets[above] - budgets[above - 1]), 0.0), 1.0)
-        known, thresholds = self.capacities[rows].cpu().double(), self.thresholds[rows].cpu().double()
-        capacities = known[0].lerp(known[1], weight)
+        pairs = zip(self._capacities[above - 1], self._capacities[above], strict=True)
+        capacities = [low + weight * (high - low) for low, high in pairs]
         if budget is None and config.capacity is not None:
-            capacities = torch.full_like(capacities, config.capacity)
+            capacities = [config.capacity] * len(capacities)
         # Scores are nearly normal, so a threshold's distance from the normal one is what varies slowly.
-        offsets = thresholds - normal_threshold(known)
-        thresholds = normal_threshold(capacities) + offsets[0].lerp(offsets[1], weight)
+        rows = slice(above - 1, above + 1)
+        offsets = self.thresholds[rows] - normal_threshold(self.capacities[rows])
+        thresholds = normal_threshold(torch.tensor(capacities).to(offsets)) + offsets[0].lerp(offsets[1], weight)
         return [
             None if runs_dense(config, capacity) else Setting(capacity, threshold)
-            for capacity, threshold in zip(capacities.tolist(), thresholds.tolist(), strict=True)
+            for capacity, threshold in zip(capacities, thresholds if compiling else thresholds.tolist(), strict=True)
         ]
 
 

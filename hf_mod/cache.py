@@ -75,6 +75,16 @@ class RaggedLayer(GrowingLayer):
             new.view(-1)[tokens.cells] = torch.arange(end - tokens.count, end, dtype=torch.int32, device=keys.device)
         self.entries = new if self.entries is None else torch.cat([self.entries, new], 1)
 
+    def append_one(self, key: Tensor | None, value: Tensor | None) -> None:
+        """`append` for one token of one row: [1, heads, 1, head_dim], or None if it was skipped."""
+        assert self.entries is not None
+        entry = -1 if key is None or value is None else super().update(key, value)[0].shape[2] - 1
+        self.entries = torch.constant_pad_nd(self.entries, (0, 1), entry)
+
+    def stored_among_last(self, tokens: int) -> int:
+        assert self.entries is not None
+        return int((self.entries[:, -tokens:] >= 0).sum())
+
     def read(self, rows: Tensor | None, column_order: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Keys and values of these rows, [rows, heads, longest, head_dim], and their order (-1 in an empty slot)."""
         assert self.entries is not None

@@ -22,9 +22,11 @@ from .flops import Costs, Unit
 from .generation import RoutedGenerationMixin
 from .losses import IGNORED, budget_loss, membership_loss, next_token_labels
 from .products import call, project
+from .pushing import PushingMixin
 from .report import RoutingReport, make_report
 from .routers import Affine, Route
 from .selection import Decision
+from .step import forget, lean_step
 from .stock import StockLayer
 from .units import Stage
 
@@ -71,6 +73,7 @@ class MoDPreTrainedModel(PreTrainedModel):
             capacities = even_capacities(self.config)
             init.copy_(module.capacities, capacities)
             init.copy_(module.thresholds, normal_threshold(capacities))
+            module.note_capacities()
         elif isinstance(module, nn.Linear):
             init.normal_(module.weight, std=self.config.text_config.initializer_range)
 
@@ -153,6 +156,13 @@ class MoDModel(MoDPreTrainedModel):
                 batch.rotary[kind] = cos[0, :, None].to(x.device), torch.cat([-first, second], -1)
         return getattr(backbone, family.embedding_dropout)(x) if family.embedding_dropout else x, batch
 
+    def _leave(self, x: Tensor, batch: Batch) -> Tensor:
+        return batch.unflatten(call(getattr(self.backbone, self.family.final_norm), x))
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        forget(self)
+        return super()._apply(*args, **kwargs)
+
     def _layers(self) -> list[StockLayer]:
         modules = getattr(self.backbone, self.family.layers)
         return [StockLayer(module, index, self.family, self.costs.shape) for index, module in enumerate(modules)]
@@ -199,22 +209,26 @@ class MoDModel(MoDPreTrainedModel):
         if cache is None and not (learning or topk) and (config.use_cache if use_cache is None else use_cache):
             cache = prepare_cache(config, None)
 
-        layers, settings = self._layers(), self._settings(budget)
+        settings = self._settings(budget)
         states = [] if output_hidden_states or (output_hidden_states is None and config.output_hidden_states) else None
+        if states is None and not output_routing and (step := lean_step(self, x, batch)) is not None:
+            return MoDModelOutput(self._leave(step(x, batch, cache, self._units(settings), settings), batch), cache)
+
+        layers, in_place = self._layers(), states is None and not torch.is_grad_enabled()
+        x = x.clone() if in_place else x  # it may be the caller's inputs_embeds
         decisions: dict[Unit, Decision] = {}
         for unit in self._units(settings):
             if states is not None and unit.kind != "mlp":
                 states.append(batch.unflatten(x))
-            stage = Stage(
-                config, layers[unit.layer], unit.kind, batch, None if cache is None else cache.layers[unit.layer]
-            )
+            store = None if cache is None else cache.layers[unit.layer]
+            stage = Stage(config, layers[unit.layer], unit.kind, batch, store, in_place)
             run = partial(self._run, stage, unit, settings.get(unit), masked, topk)
             replay = self.gradient_checkpointing and learning and torch.is_grad_enabled()
             replay = replay and stage.layer.module.gradient_checkpointing  # off in some layers with every_n_layers
             x, *decision = self._gradient_checkpointing_func(run, x) if replay else run(x)
             if decision:
                 decisions[unit] = Decision(*decision)
-        hidden = batch.unflatten(call(getattr(self.backbone, self.family.final_norm), x))
+        hidden = self._leave(x, batch)
 
         report = make_report(self.costs, layers, batch, decisions, cache) if output_routing or masked else None
         return MoDModelOutput(
@@ -249,7 +263,7 @@ class MoDModel(MoDPreTrainedModel):
         return self.config.routing_loss_weight * loss + nothing
 
 
-class MoDForCausalLM(MoDPreTrainedModel, RoutedGenerationMixin):
+class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
     """The routed decoder with its language-model head."""
 
     _tied_weights_keys = {"lm_head.weight": "model.backbone.embed_tokens.weight"}

@@ -6,8 +6,10 @@ miss its vector instructions. The alternatives are timed once for each shape, an
 """
 
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -15,17 +17,19 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from transformers.pytorch_utils import Conv1D
 
+T = TypeVar("T")
 Kernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # ([rows, in], [out, in], [out]) -> [rows, out]
 
 SMALLEST_TUNED = 1 << 16  # weights
 CLEAR_WIN = 0.85  # of the default's time
-_fastest: dict[tuple[Any, ...], Kernel] = {}
+_STOCK_PACKAGES = "transformers.models.", "transformers.activations", "transformers.pytorch_utils", "torch.nn.modules."
+_chosen: dict[tuple[Any, ...], Any] = {}
 
 
 def is_stock(module: nn.Module) -> bool:
     """Whether computing a module's function ourselves would bypass nothing: no adapter, hook or offloading."""
     return (
-        type(module).__module__.startswith(("transformers.models.", "transformers.pytorch_utils", "torch.nn.modules."))
+        type(module).__module__.startswith(_STOCK_PACKAGES)
         and not (module._forward_hooks or module._forward_pre_hooks)
         and not (module._backward_hooks or module._backward_pre_hooks)
         and "forward" not in module.__dict__
@@ -90,46 +94,97 @@ class _Linear(torch.autograd.Function):
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    # oneDNN compiles for a millisecond or two at each new shape, and routing gives every unit its own number of rows.
+    rows = len(x)
+    if spare := -rows % (1 if rows <= 64 else max(8, 1 << (rows.bit_length() - 7))):
+        x = F.pad(x, (0, 0, 0, spare))
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")[:rows]
 
 
-def _by_parts(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """One row, as a batch of products: each core reads its own part of the weight."""
+def _rows_by_parts(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """One product as a batch of them: each core reads its own part of the weight."""
     parts, (outputs, inputs) = torch.get_num_threads(), weight.shape
     if weight.stride(1) == 1:
-        y = torch.bmm(weight.view(parts, -1, inputs), x.t().expand(parts, inputs, 1)).view(1, outputs)
+        y = torch.bmm(x.expand(parts, -1, -1), weight.view(parts, -1, inputs).mT).transpose(0, 1).flatten(1)
     else:
-        y = torch.bmm(x.reshape(parts, 1, -1), weight.t().view(parts, -1, outputs)).sum(0)
+        y = torch.bmm(x.unflatten(1, (parts, -1)).transpose(0, 1), weight.t().view(parts, -1, outputs)).sum(0)
     return y if bias is None else y.add_(bias)
 
 
+def _by_parts(weight: Tensor, bias: Tensor | None, x: Tensor, y: Tensor, upright: bool = False) -> Callable[[], Any]:
+    """`_rows_by_parts`, bound to two vectors. Which way up the vector is faster depends on the processor."""
+    parts, (outputs, inputs) = torch.get_num_threads(), weight.shape
+    if weight.stride(1) == 1:
+        blocks, row = weight.view(parts, -1, inputs), x.view(1, 1, inputs).expand(parts, -1, -1)
+        operands = (blocks, x.view(1, inputs, 1).expand(parts, -1, -1)) if upright else (row, blocks.mT)
+        shape = (parts, -1, 1) if upright else (parts, 1, -1)
+        if bias is None:
+            return partial(torch.bmm, *operands, out=y.view(shape))
+        return partial(torch.baddbmm, bias.view(shape), *operands, out=y.view(shape))
+    pieces, rows, columns = y.new_empty(parts, 1, outputs), x.view(parts, 1, -1), weight.t().view(parts, -1, outputs)
+
+    def summed() -> None:
+        torch.sum(torch.bmm(rows, columns, out=pieces), (0, 1), out=y)
+        if bias is not None:
+            y.add_(bias)
+
+    return summed
+
+
+def _through(kernel: Kernel, weight: Tensor, bias: Tensor | None, x: Tensor, y: Tensor) -> Callable[[], Any]:
+    row, out = x[None], y[None]
+    return lambda: out.copy_(kernel(row, weight, bias))
+
+
+def _one_row_by_parts(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y = x.new_empty(1, len(weight))
+    _by_parts(weight, bias, x[0].contiguous(), y[0], upright=True)()
+    return y
+
+
+_KERNELS = F.linear, _onednn, _rows_by_parts
+_BINDERS = partial(_through, F.linear), partial(_through, _onednn), _by_parts, partial(_by_parts, upright=True)
+
+
+def bind(weight: Tensor, bias: Tensor | None, x: Tensor, y: Tensor) -> Callable[[], Any]:
+    """A function that sets the vector `y` to `weight @ x + bias`, for whatever is in them by then."""
+    if weight.numel() < SMALLEST_TUNED:
+        return _BINDERS[0](weight, bias, x, y)
+    return _choose("bound", weight, _BINDERS, lambda binder: binder(weight, None, x, y))(weight, bias, x, y)
+
+
 def fastest(rows: int, weight: Tensor) -> Kernel:
-    rows = 1 if rows == 1 else 8 if rows <= 16 else 128
-    key = rows, weight.shape, weight.stride(), weight.dtype, torch.get_num_threads()
-    kernel = _fastest.get(key)
-    if kernel is None:
-        kernel = _fastest[key] = _measure(rows, weight.detach())
-    return kernel
+    rows = 1 if rows == 1 else 6 if rows <= 12 else 24 if rows <= 64 else 256
+    kernels = (*_KERNELS, _one_row_by_parts) if rows == 1 else _KERNELS if rows <= 64 else _KERNELS[:2]
+    return _choose(
+        rows,
+        weight,
+        kernels,
+        lambda kernel: partial(kernel, weight.new_ones(rows, weight.shape[1]), weight.detach(), None),
+    )
 
 
-def _measure(rows: int, weight: Tensor) -> Kernel:
-    if weight.dtype == torch.float64:
-        return F.linear
-    x = weight.new_ones(rows, weight.shape[1])
-    times: dict[Kernel, float] = dict.fromkeys([F.linear, _onednn, *([_by_parts] if rows == 1 else [])], float("inf"))
-    deadline = time.perf_counter() + 0.05
-    for attempt in range(12):
-        for kernel in list(times):
+def _choose(use: object, weight: Tensor, options: Sequence[T], trial: Callable[[T], Callable[[], Any]]) -> T:
+    """The first option, unless another's trial is clearly faster. The answer is kept for all weights like this one."""
+    key = use, weight.shape, weight.stride(), weight.dtype, torch.get_num_threads()
+    if key not in _chosen:
+        _chosen[key] = options[0] if weight.dtype == torch.float64 else _race(options, trial)
+    return _chosen[key]
+
+
+def _race(options: Sequence[T], trial: Callable[[T], Callable[[], Any]]) -> T:
+    runs = {options[0]: trial(options[0])}
+    for option in options[1:]:
+        with suppress(RuntimeError, AttributeError):  # not in this build, or not for this shape or dtype
+            (run := trial(option))()
+            runs[option] = run
+    times, deadline = dict.fromkeys(runs, float("inf")), time.perf_counter() + 0.05
+    for attempt in range(20):
+        for option, run in runs.items():
             start = time.perf_counter()
-            try:
-                kernel(x, weight, None)
-            except (RuntimeError, AttributeError):  # not in this build, or not for this shape or dtype
-                if kernel is F.linear:
-                    raise
-                del times[kernel]
-                continue
-            times[kernel] = min(times[kernel], time.perf_counter() - start)
+            run()
+            times[option] = min(times[option], time.perf_counter() - start)
         if attempt and time.perf_counter() > deadline:
             break
-    times[F.linear] *= CLEAR_WIN
+    times[options[0]] *= CLEAR_WIN
     return min(times, key=times.__getitem__)

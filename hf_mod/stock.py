@@ -1,9 +1,12 @@
 """One stock decoder layer, seen through its family's entry, as operations on flat tokens."""
 
+from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
 
 from .families import Family, Shape
 from .products import call, is_stock, linear, plain_weights, project
@@ -25,11 +28,14 @@ class StockLayer:
         norm = F.layer_norm if self.family.norm == "layer" else F.rms_norm
         return norm(x, x.shape[-1:], eps=self.epsilon)
 
-    def finish_norm(self, name: str, x: Tensor, z: Tensor | None) -> Tensor:
-        """What the stock norm called `name` makes of `x`. It starts from `z`, if that is at hand."""
+    def finish_norm(self, name: str, x: Tensor, z: Tensor | None, take: Callable[[Tensor], Tensor]) -> Tensor:
+        """What the stock norm called `name` makes of `take(x)`. It starts from `z`, if that is at hand."""
         norm = getattr(self.module, name)
-        if z is None or z.element_size() > 4 or not is_stock(norm):  # stock norms round float64 to float32
-            return call(norm, x)
+        if not is_stock(norm):
+            return call(norm, take(x).clone())  # a hook may keep its input, and the stream changes in place
+        if z is None or z.element_size() > 4:  # stock norms round float64 to float32
+            return call(norm, take(x))
+        z = take(z)
         if self.family.norm == "rms":
             return norm.weight * z.to(x.dtype)
         scaled = z * norm.weight + norm.bias if self.family.norm == "layer" else z * (1 + norm.weight.float())
@@ -63,18 +69,30 @@ class StockLayer:
     def attention_output(self, mixed: Tensor) -> Tensor:
         return self._after(self.family.after_attention, project(getattr(self.attention, self.family.output), mixed))
 
-    def mlp(self, x: Tensor, z: Tensor | None) -> Tensor:
-        """The MLP's update for these tokens."""
+    @property
+    def plain_mlp(self) -> bool:
+        mlp = self.module.get_submodule("mlp")
+        return is_stock(mlp) and hasattr(mlp, self.family.mlp_out)
+
+    def mlp(self, x: Tensor, z: Tensor | None = None, take: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
+        """The MLP's update for the tokens `take(x)`."""
         family, mlp = self.family, self.module.get_submodule("mlp")
-        h = self.finish_norm(family.mlp_norm, x, z)
-        if not is_stock(mlp):
+        h = self.finish_norm(family.mlp_norm, x, z, take)
+        if not self.plain_mlp:
             return self._after(family.after_mlp, call(mlp, h))
         inner = [project(getattr(mlp, name), h) for name in family.mlp_in]
         if family.gated and len(inner) == 1:
             inner = list(inner[0].chunk(2, -1))
-        hidden = getattr(mlp, family.activation)(inner[0])
+        hidden = self.activation()(inner[0])
         update = project(getattr(mlp, family.mlp_out), hidden * inner[1] if family.gated else hidden)
         return self._after(family.after_mlp, getattr(mlp, family.mlp_dropout)(update) if family.mlp_dropout else update)
+
+    def activation(self) -> Callable[[Tensor], Tensor]:
+        module = getattr(self.module.mlp, self.family.activation)
+        if not is_stock(module):
+            return module
+        # GPT-2's is the same function, spelt out as eight passes over the tensor.
+        return partial(F.gelu, approximate="tanh") if type(module) is NewGELUActivation else module.forward
 
     def _after(self, path: str | None, update: Tensor) -> Tensor:
         return update if path is None else call(attrgetter(path)(self.module), update)

@@ -24,18 +24,19 @@ class Stage:
     kind: str
     batch: Batch
     store: GrowingLayer | None = None
+    in_place: bool = False  # whether nothing else needs the stream as it was
 
     def update(self, x: Tensor, z: Tensor | None, chosen: Tokens, kept: Tensor | None = None) -> Tensor:
         """`f(x)` for the chosen tokens: what the unit adds to the residual stream."""
         if self.kind == "mlp":
-            return self.layer.mlp(chosen.take(x), None if z is None else chosen.take(z)) if chosen.count else x[:0]
+            return self.layer.mlp(x, z, chosen.take) if chosen.count else x[:0]
         update = attend(self.layer, x, z, chosen, self.config.keep_kv, self.store, kept)
         if self.kind == "block" and chosen.count:
-            update = update + self.layer.mlp(chosen.take(x) + update, None)
+            update = update + self.layer.mlp(chosen.take(x) + update)
         return update
 
     def dense(self, x: Tensor) -> Tensor:
-        return x + self.update(x, None, self.batch.tokens)
+        return self._add(x, None, self.update(x, None, self.batch.tokens))
 
     def gathered(self, x: Tensor, route: Route, setting: Setting, topk: bool) -> tuple[Tensor, Decision]:
         """The unit runs on the chosen tokens alone, and the bypass on the others."""
@@ -45,8 +46,7 @@ class Stage:
         update = self.update(x, z, chosen)
         if self.config.gate != "none" or (topk and decision.score.requires_grad):
             update = update * chosen.take(self._gate(decision))[:, None]
-        update = update.to(x.dtype)
-        x = x + update if chosen.index is None else x.index_add(0, chosen.index, update)
+        x = self._add(x, chosen.index, update.to(x.dtype))
         if route.bypass is not None and (len(skipped) or topk):  # in training, even no tokens give it a gradient
             x = x.index_add_(0, skipped, route.bypass(z.index_select(0, skipped)).to(x))
         return x, decision
@@ -61,6 +61,11 @@ class Stage:
         if route.bypass is not None:
             update = update + (1 - runs)[:, None] * route.bypass(z).to(x.device)
         return x + update.to(x.dtype), decision
+
+    def _add(self, x: Tensor, index: Tensor | None, update: Tensor) -> Tensor:
+        if self.in_place:
+            return x.add_(update) if index is None else x.index_add_(0, index, update)
+        return x + update if index is None else x.index_add(0, index, update)
 
     def _gate(self, decision: Decision) -> Tensor:
         gate = torch.sigmoid(decision.score)

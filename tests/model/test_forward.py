@@ -109,3 +109,16 @@ def test_given_positions_are_the_ones_embedded(preset):
 def test_bad_arguments_are_refused(arguments, reason):
     with pytest.raises(MoDError, match=reason):
         tiny.routed("gpt2")(**{"input_ids": IDS, **arguments})
+
+
+@each_preset
+def test_inference_changes_no_tensor_that_others_hold(preset):
+    model, seen = build(preset=preset), []
+    embeds = model.get_input_embeddings()(tiny.token_ids(2, 9)).detach()
+    before = embeds.clone()
+    norm = model.model.backbone.layers[0].input_layernorm
+    norm.register_forward_pre_hook(lambda module, inputs: seen.append((inputs[0], inputs[0].clone())))
+    with torch.no_grad():
+        model(inputs_embeds=embeds)
+    assert torch.equal(embeds, before)
+    assert torch.equal(*seen[0])

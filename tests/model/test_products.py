@@ -21,7 +21,7 @@ needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reas
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(products, "_fastest", {})
+    monkeypatch.setattr(products, "_chosen", {})
 
 
 def close(actual, expected):
@@ -32,7 +32,7 @@ def force(monkeypatch, kernel, parts=2):
     """Make this kernel win, and return a list that grows with its calls."""
     calls = []
     monkeypatch.setattr(torch, "get_num_threads", lambda: parts)
-    monkeypatch.setattr(products, "_measure", lambda *_: lambda *inputs: calls.append(1) or kernel(*inputs))
+    monkeypatch.setattr(products, "_race", lambda *_: lambda *inputs: calls.append(1) or kernel(*inputs))
     return calls
 
 
@@ -41,8 +41,9 @@ def force(monkeypatch, kernel, parts=2):
 @pytest.mark.parametrize(
     ("kernel", "rows", "parts"),
     [
-        *((products._by_parts, 1, parts) for parts in (1, 2, 4)),
-        *(pytest.param(products._onednn, rows, 1, marks=needs_onednn) for rows in (1, 5, 40)),
+        *((products._one_row_by_parts, 1, parts) for parts in (1, 2, 4)),
+        *(pytest.param(products._onednn, rows, 1, marks=needs_onednn) for rows in (1, 5, 40, 67)),
+        *((products._rows_by_parts, rows, parts) for rows, parts in ((1, 2), (5, 1), (40, 4))),
     ],
 )
 def test_each_kernel_forward_and_backward(monkeypatch, layout, biased, kernel, rows, parts):
@@ -71,7 +72,7 @@ def test_a_kernel_that_does_not_fit_is_passed_over(monkeypatch, layout, dtype):
     x, weight = torch.randn(1, INPUTS).to(dtype), LAYOUTS[layout]().to(dtype)
     expected = F.linear(x.float(), weight.float())
     torch.testing.assert_close(products.linear(x, weight, None).float(), expected, atol=0.1, rtol=0.02)
-    assert products.fastest(1, weight) is not products._by_parts
+    assert products.fastest(1, weight) not in (products._one_row_by_parts, products._rows_by_parts)
 
 
 def test_small_weights_autocast_and_determinism_keep_the_default_kernel(monkeypatch):
@@ -99,11 +100,29 @@ def test_a_whole_model_on_the_tuned_kernels(monkeypatch, name):
 
     def run():
         with torch.no_grad():
-            step = model.eval()(ids[:, -1:], cache=model(ids[:, :-1]).cache).logits
+            step = model.eval()(ids[:, -1:], cache=model(ids[:, :-1]).cache, output_routing=True).logits
         return step, torch.autograd.grad(model.train()(ids, labels=ids).loss, list(model.parameters()))
 
     expected = run()
     monkeypatch.setattr(products, "SMALLEST_TUNED", 1)
-    calls = force(monkeypatch, lambda x, *rest: (products._onednn if len(x) > 1 else products._by_parts)(x, *rest), 1)
+    calls = force(
+        monkeypatch, lambda x, *rest: (products._onednn if len(x) > 1 else products._one_row_by_parts)(x, *rest), 1
+    )
     close(run(), expected)
     assert calls
+
+
+@each_layout
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("binder", [0, pytest.param(1, marks=needs_onednn), 2, 3])
+def test_a_bound_product_follows_its_vector_and_its_weight(monkeypatch, layout, biased, binder):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(products, "_race", lambda options, trial: options[binder])
+    weight, bias = LAYOUTS[layout](), torch.randn(OUTPUTS) if biased else None
+    x, y = torch.zeros(INPUTS), torch.zeros(OUTPUTS)
+    product = products.bind(weight, bias, x, y)
+    for _ in range(2):
+        x.normal_()
+        weight.mul_(0.5)
+        product()
+        close(y, F.linear(x, weight, bias))

@@ -1,0 +1,44 @@
+"""Top-k routing is one static graph, forward and backward."""
+
+import pytest
+import tiny
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from .cases import close
+
+
+@pytest.mark.parametrize(
+    ("name", "preset", "routing"),
+    [
+        ("llama", "paper", {}),
+        ("gpt2", "paper", {"causal": "predictor"}),
+        ("mistral", "retrofit", {"routed_layers": [1]}),
+    ],
+)
+def test_one_graph_serves_all_tokens_of_a_shape(name, preset, routing):
+    torch.compiler.reset()
+    model = tiny.wrap(tiny.dense(name, num_hidden_layers=2), preset=preset, **routing).train()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled, parameters = torch.compile(model, backend=counter, fullgraph=True), list(model.parameters())
+    for seed in range(3):
+        ids = tiny.token_ids(2, 80, seed)
+        ours, plain = (run(ids, labels=ids, routing="topk").loss for run in (compiled, model))
+        close(ours, plain)
+        close(torch.autograd.grad(ours, parameters), torch.autograd.grad(plain, parameters))
+    assert counter.frame_count == 1
+    calls = {str(node.target) for node in counter.graphs[0].graph.nodes}
+    assert not any(word in call for call in calls for word in ("nonzero", "bincount", "scalar_dense"))
+    assert not calls & {"item", "tolist"}
+
+
+def test_a_compiled_model_follows_its_checkpoint_and_its_budget(tmp_path, no_grad):
+    torch.compiler.reset()
+    saved, ids = tiny.wrap(tiny.dense(num_hidden_layers=1)), tiny.token_ids(2, 40)
+    saved.model.budget_table.capacities.mul_(0.5)
+    saved.save_pretrained(tmp_path)
+    model = type(saved).from_pretrained(tmp_path)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    for budget in (0.75, 0.5):
+        model.set_budget(budget)
+        close(compiled(ids, routing="topk").logits, saved(ids, routing="topk", budget=budget).logits)
