@@ -17,12 +17,15 @@ from .cache import cache_bytes
 from .data import Data, Tokens, check_data, describe_data
 from .errors import MoDError
 from .loading import Name, check_count, dtype_name, load_tokenizer, load_windows, routed_config, routed_model
+from .memory import peak_bytes, weight_bytes
 from .modeling_mod import MoDForCausalLM
 from .progress import progress
+from .quantize import check_method, quantized
 
 __all__ = ["bench"]
 
 SIDES = "stock", "dense", "routed"
+MEMORY_STEPS = 3  # memory is traced apart from the timing, over the prompt and the first few steps
 
 
 def bench(
@@ -38,13 +41,16 @@ def bench(
     tokenizer: Any = None,
     device: str | None = None,
     dtype: str | None = None,
+    quantize: str | None = None,
 ) -> dict[str, Any]:
     """Time prefill and decode on real text: `data`, or else Python's own documentation.
 
     Three sides take turns on each of `runs` different passages: "stock" Transformers, this package at budget 1.0
     ("dense"), and "routed". Decode is the ordinary `generate()`, made to follow the passage.
     By default a prompt has 512 tokens and 128 are decoded, or fewer if the model's context is short.
+    `quantize` applies to this package's two sides; "stock" stays as it is.
     """
+    check_method(quantize)
     config = routed_config(model, budget)
     limit = config.max_position_embeddings
     prompt_tokens = min(512, limit * 3 // 4) if prompt_tokens is None else prompt_tokens
@@ -57,7 +63,7 @@ def bench(
     passages = _passages(data, column, load_tokenizer(model, tokenizer), config, length, (runs + 1) * batch_size)
 
     with routed_model(model, budget, device, dtype) as routed:
-        stock = stock_twin(routed)
+        stock, routed = stock_twin(routed), routed if quantize is None else quantized(routed, quantize)
         generators = dict(
             zip(SIDES, (stock.generate, partial(routed.generate, budget=1.0), routed.generate), strict=True)
         )
@@ -71,9 +77,17 @@ def bench(
                     samples[side].append(time_generation(generators[side], passage, prompt_tokens))
                     advance()
         costs = _costs(routed, timed, prompt_tokens)
+        weights = dict(zip(SIDES, map(weight_bytes, (stock, routed, routed)), strict=True))
+        opening = timed[0][:, : prompt_tokens + MEMORY_STEPS]
+        working = {
+            side: peak_bytes(partial(time_generation, generate, opening, prompt_tokens), routed.device)
+            for side, generate in generators.items()
+        }
         return {
             **{phase: _summarise(samples, phase) | costs[phase] for phase in ("prefill", "decode")},
             "cache_bytes": {side: int(statistics.mean(s["cache_bytes"] for s in samples[side])) for side in SIDES},
+            "weight_bytes": weights,
+            "peak_bytes": {side: None if peak is None else weights[side] + peak for side, peak in working.items()},
             "budget": config.target_budget(routed.config.budget),
             "data": "Python's documentation" if data is None else describe_data(data),
             "prompt_tokens": prompt_tokens,
@@ -82,6 +96,7 @@ def bench(
             "runs": runs,
             "device": routed.device.type,
             "dtype": dtype_name(routed.dtype),
+            "quantize": quantize,
             "threads": torch.get_num_threads(),
         }
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from .bench import stock_twin
 from .cache import cache_bytes
 from .data import Data, check_data, describe_data
 from .errors import MoDError
@@ -26,6 +27,7 @@ from .loading import (
 )
 from .modeling_mod import MoDForCausalLM
 from .progress import track
+from .quantize import check_method, quantized
 
 __all__ = ["evaluate"]
 
@@ -44,12 +46,14 @@ def evaluate(
     tokenizer: Any = None,
     device: str | None = None,
     dtype: str | None = None,
+    quantize: str | None = None,
 ) -> dict[str, Any]:
     """Score evenly spaced `windows` of `length` tokens (512 by default) under causal routing.
 
-    The dense side is `reference`, or else the model's own backbone with routing off.
+    The dense side is `reference`, or else the model's own backbone with routing off. It is never quantised.
     """
     check_count("The number of windows", windows)
+    check_method(quantize)
     config = routed_config(model, budget)
     check_data(data, column=column)
     if reference is not None:
@@ -59,8 +63,11 @@ def evaluate(
     text = load_windows(data, column, load_tokenizer(model, tokenizer), config, window_length(config, length))
     with routed_model(model, budget, device, dtype) as routed:
         dense = None if reference is None else load_model(reference, routed.device, routed.dtype)
+        if quantize is not None:
+            dense, routed = stock_twin(routed) if dense is None else dense, quantized(routed, quantize)
         figures = measure(routed, text.evenly(windows), dense)
-    return figures | {"data": describe_data(data), "reference": None if reference is None else public_name(reference)}
+    name = None if reference is None else public_name(reference)
+    return figures | {"data": describe_data(data), "reference": name, "quantize": quantize}
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ from transformers import TextStreamer
 from .errors import MoDError
 from .loading import Name, check_count, load_tokenizer, routed_config, routed_model
 from .modeling_mod import MoDForCausalLM
+from .quantize import check_method, quantized
 
 __all__ = ["generate"]
 
@@ -25,6 +26,7 @@ def generate(
     tokenizer: Any = None,
     device: str | None = None,
     dtype: str | None = None,
+    quantize: str | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
     """Returns the new "text", its number of "tokens", and the "realised_budget" on the prompt and that text.
@@ -33,6 +35,7 @@ def generate(
     `stream` prints the text as it comes.
     """
     check_count("--max-new-tokens", max_new_tokens)
+    check_method(quantize)
     if not 0 <= temperature < float("inf"):
         raise MoDError(f"--temperature must be 0 or more, not {temperature}.")
     if repetition_penalty is not None and not repetition_penalty > 0:
@@ -60,6 +63,7 @@ def generate(
     if stream:
         options["streamer"] = TextStreamer(tokenizer, skip_prompt=chat, skip_special_tokens=True)
     with routed_model(model, budget, device, dtype) as routed, torch.no_grad(), torch.random.fork_rng():
+        routed = routed if quantize is None else quantized(routed, quantize)
         torch.manual_seed(seed)
         ids = ids.to(routed.device)
         options |= {"max_new_tokens": max_new_tokens, "pad_token_id": tokenizer.eos_token_id}

@@ -23,12 +23,15 @@ def _show(figures: dict[str, Any]) -> None:
             ["  ideal, by FLOPs", "", "", f"{phase['ideal_speedup']:.2f}x"],
             ["  realised budget", "", "", f"{phase['realised_budget']:.3f}"],
         ]
-    rows.append(["Cache", *(megabytes(figures["cache_bytes"][side]) for side in SIDES)])
+    for label, key in (("Cache", "cache_bytes"), ("Weights", "weight_bytes"), ("Peak, with weights", "peak_bytes")):
+        if None not in figures[key].values():
+            rows.append([label, *(megabytes(figures[key][side]) for side in SIDES)])
     title = (
         "{batch_size} x ({prompt_tokens} + {new_tokens}) tokens of {data}; {dtype}, {device}, {threads} threads; "
         "median (range) of {runs} runs"
     )
-    show(title.format(**figures), ["", "stock", "budget 1.0", f"budget {figures['budget']:g}"], rows)
+    ours = [f"budget {budget} {figures['quantize'] or ''}".strip() for budget in ("1.0", f"{figures['budget']:g}")]
+    show(title.format(**figures), ["", "stock", *ours], rows)
 
 
 def command(
@@ -42,6 +45,7 @@ def command(
     runs: Annotated[int, Option(help="Timed runs, each on another passage.")] = 7,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
     as_json: options.Json = False,
 ) -> None:
     """Time prefill and decode against the stock dense model, on --data or else on Python's documentation."""
@@ -56,6 +60,7 @@ def command(
         runs=runs,
         device=device,
         dtype=dtype,
+        quantize=quantize,
     )
     if as_json:
         print(json.dumps(figures, indent=2))

@@ -19,6 +19,7 @@ def command(
     length: options.Length = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure quality and cost under causal routing, beside the dense model."""
@@ -33,6 +34,7 @@ def command(
         length=length,
         device=device,
         dtype=dtype,
+        quantize=quantize,
     )
     if as_json:
         print(json.dumps(figures, indent=2))

@@ -17,6 +17,7 @@ def command(
     chat: Annotated[bool | None, Option(help="Use the chat template. [default: if there is one]")] = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
     seed: options.Seed = 0,
 ) -> None:
     """Continue a prompt, or answer it if the model is a chat model."""
@@ -31,6 +32,7 @@ def command(
         stream=True,
         device=device,
         dtype=dtype,
+        quantize=quantize,
         seed=seed,
     )
     note(f"[{result['tokens']} tokens at a realised budget of {result['realised_budget']:.2f}]")

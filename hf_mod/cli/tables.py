@@ -25,7 +25,8 @@ def megabytes(size: float) -> str:
 
 
 def show_quality(text: str, figures: dict[str, Any], before: dict[str, Any] | None = None) -> None:
-    sides = {"routed": figures} if before is None else {"before": before, "after": figures}
+    name = f"routed {figures.get('quantize') or ''}".strip()
+    sides = {name: figures} if before is None else {"before": before, "after": figures}
     rows = [
         ("Perplexity", f"{figures['dense_perplexity']:.2f}", "perplexity", "{:.2f}".format),
         ("Perplexity ratio", "1.000", "perplexity_ratio", "{:.3f}".format),

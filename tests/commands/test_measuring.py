@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 from hf_mod.bench import bench, stock_twin, time_generation
 from hf_mod.evaluate import evaluate
 from hf_mod.generate import generate
+from hf_mod.memory import peak_bytes
 
 
 def test_eval_matches_a_plain_computation(run, converted, source, text):
@@ -59,6 +60,8 @@ def test_bench_reports_every_side(run, converted, text):
         assert phase["realised_budget"] == pytest.approx(0.75, abs=0.1)
         assert 1 < phase["ideal_speedup"] < 1 / phase["realised_budget"]
     assert figures["cache_bytes"]["stock"] == 2 * (96 + 8) * tiny.DEPTH * 2 * 16 * 4
+    for side, weights in figures["weight_bytes"].items():
+        assert weights + 0.9 * figures["cache_bytes"][side] < figures["peak_bytes"][side]
     assert "routing alone" in run("bench", converted, "--new-tokens", 2, "--runs", 1).out
 
 
@@ -78,7 +81,7 @@ def test_bench_routes_only_the_routed_side():
     model, calls = tiny.routed(), []
     model.model.routes["mlp_0"].router.register_forward_hook(lambda module, inputs, output: calls.append(len(output)))
     bench(model, prompt_tokens=10, new_tokens=3, runs=2, tokenizer=tiny.tokenizer())
-    assert calls == [10, 1, 1, 1] * 3 + [13] * 2  # the warm-up and two runs, then the count of FLOPs
+    assert calls == [10, 1, 1, 1] * 3 + [13] * 2 + [10, 1, 1]  # warm-up and two runs, FLOPs, memory
 
 
 def test_generate_gives_the_models_own_continuation(run, converted):
@@ -94,3 +97,23 @@ def test_generate_options_change_the_text(converted):
     texts = [generate(converted, "Hello", max_new_tokens=16, **options)["text"] for options in settings]
     assert len(set(texts)) == len(settings)
     assert generate(converted, "Hello", max_new_tokens=16, temperature=1.0)["text"] == texts[2]
+
+
+def test_peak_memory_is_the_most_held_at_once():
+    def work():
+        for size in (1_000_000, 3_000_000, 2_000_000):
+            torch.empty(size, dtype=torch.uint8)
+
+    assert peak_bytes(work, torch.device("cpu")) == 3_000_000
+
+
+def test_each_command_quantises(run, converted, text, monkeypatch):
+    options = "--data", text, "--json", "--quantize", "int8"
+    figures = run("eval", converted, "--windows", 2, "--budget", 1, *options).json()
+    assert 1e-6 < figures["kl"] < 0.01  # from the unquantised model
+    weights = run("bench", converted, "--new-tokens", 2, "--runs", 1, *options).json()["weight_bytes"]
+    assert weights["routed"] < 0.5 * weights["stock"]
+    calls, kernel = [], torch._weight_int8pack_mm
+    monkeypatch.setattr(torch, "_weight_int8pack_mm", lambda *inputs: calls.append(1) or kernel(*inputs))
+    assert run("generate", converted, "Hello", "--max-new-tokens", 3, "--quantize", "int8").status == 0
+    assert calls

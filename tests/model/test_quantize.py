@@ -1,0 +1,69 @@
+import pytest
+import tiny
+import torch
+from peft import LoraConfig, get_peft_model
+
+from hf_mod import MoDError, step
+from hf_mod.memory import weight_bytes
+from hf_mod.quantize import quantized
+
+from .cases import NAMES, each_preset, llama_and_gpt2
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+IDS = tiny.token_ids(1, 24)
+
+
+def error(actual, expected):
+    return float((actual.float() - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_prefill_and_decode_are_close_to_the_original_and_closer_to_each_other(name, monkeypatch):
+    model, taken, original = tiny.routed(name), [], step.Step.__call__
+    monkeypatch.setattr(step.Step, "__call__", lambda *arguments: taken.append(1) or original(*arguments))
+    exact, small = model(IDS, budget=1.0).logits, quantized(model)
+    whole = small(IDS, budget=1.0).logits
+    start = small(IDS[:, :4], budget=1.0)
+    steps = [small(token, cache=start.cache, budget=1.0).logits for token in IDS[:, 4:].split(1, 1)]
+    assert 0 < error(whole, exact) < 0.1
+    assert error(torch.cat([start.logits, *steps], 1), whole) < error(whole, exact)
+    assert taken or name == "gemma2"
+    assert torch.equal(model(IDS, budget=1.0).logits, exact)
+
+
+@llama_and_gpt2
+@each_preset
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_routing_stays_in_full_precision_and_mostly_decides_the_same(name, preset, dtype):
+    model, ids = tiny.routed(name, preset, dtype=dtype), tiny.token_ids(4, 40)
+    small = quantized(model)
+    torch.testing.assert_close(small.model.routes.state_dict(), model.model.routes.state_dict(), atol=0, rtol=0)
+    ours, theirs = (each(ids, output_routing=True) for each in (small, model))
+    assert ours.logits.dtype == dtype
+    assert (ours.routing.decisions == theirs.routing.decisions).float().mean() > 0.9
+    for rows in (1, 4):
+        assert small.generate(ids[:rows], max_new_tokens=3, min_new_tokens=3).shape == (rows, 43)
+
+
+def test_tied_weights_shrink_too_and_survive_a_cast():
+    model = tiny.routed(bypass_rank=0)
+    small = quantized(model)
+    assert weight_bytes(small) < 0.35 * weight_bytes(model)
+    assert error(small.to(torch.float16)(IDS, budget=1.0).logits, model(IDS, budget=1.0).logits) < 0.1
+
+
+def test_a_shift_of_all_logits_costs_no_precision():
+    model = tiny.routed("llama-biased")
+    model.lm_head.weight += 20
+    expected = model(IDS, budget=1.0).logits.log_softmax(-1)
+    assert error(quantized(model)(IDS, budget=1.0).logits.log_softmax(-1), expected) < 0.02
+
+
+def test_what_cannot_work_is_refused(tmp_path):
+    small = quantized(tiny.routed())
+    with pytest.raises(MoDError, match="cannot be saved"):
+        small.save_pretrained(tmp_path)
+    with pytest.raises(MoDError, match="already"):
+        quantized(small)
+    with pytest.raises(MoDError, match="Merge any adapter"):
+        quantized(get_peft_model(tiny.routed(), LoraConfig(target_modules=["q_proj"])))
