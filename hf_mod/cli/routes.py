@@ -1,10 +1,12 @@
 import os
+import re
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from hf_mod.cli import options
+from hf_mod.errors import MoDError
 from hf_mod.routes import routes
 
 
@@ -19,6 +21,9 @@ def command(
     dtype: options.Dtype = None,
 ) -> None:
     """Show which layers each token of a text runs, as a web page or in the terminal."""
-    routes(model, Path(text) if os.path.isfile(text) else text, out=out, budget=budget, device=device, dtype=dtype)
+    is_file = os.path.isfile(text)
+    if not is_file and re.fullmatch(r"\S+\.(txt|md)", text):
+        raise MoDError(f"There is no file {text}. Give a file that exists, or the text itself.")
+    routes(model, Path(text) if is_file else text, out=out, budget=budget, device=device, dtype=dtype)
     if out is not None:
         print(f"Wrote {out}. Open it in a browser.")
