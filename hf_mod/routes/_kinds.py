@@ -1,6 +1,7 @@
 """Kinds of token, and the depth that each kind gets."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from itertools import groupby
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -57,19 +58,21 @@ class Words:
 def summarise(tokens: list[Token], result: dict[str, Any]) -> dict[str, Any]:
     """For one forward pass, the mean depth and FLOP share of each kind, and how common and rare words compare."""
     depths, shares = result["depths"], result["shares"]
+    uses = Counter(word for word, _ in groupby(token.word for token in tokens))  # a word may span several tokens
     kinds = {}
     for kind in KINDS:
         members = [index for index, token in enumerate(tokens) if index and token.kind == kind]
         words = defaultdict(list)
         for index in members:
             words[tokens[index].word].append(depths[index])
-        examples = sorted(filter(None, words), key=lambda word: (-len(words[word]), -len(word)))[:EXAMPLES]
+        examples = sorted(filter(None, words), key=lambda word: (-uses[word], -len(word)))[:EXAMPLES]
         kinds[kind] = {
             "name": kind,
             "count": len(members),
-            "depth": fmean(depths[index] for index in members) if members else None,
+            # Rounded here, since Python and JavaScript round halves differently.
+            "depth": round(fmean(depths[index] for index in members), 1) if members else None,
             "share": fmean(shares[index] for index in members) if members else None,
-            "examples": [(word, fmean(words[word])) for word in examples],
+            "examples": [(word, round(fmean(words[word]), 1)) for word in examples],
         }
     return {"kinds": list(kinds.values()), "verdict": _verdict(kinds[COMMON]["share"], kinds[RARE]["share"])}
 
@@ -79,4 +82,4 @@ def _verdict(common: float | None, rare: float | None) -> str:
         return "This text does not have both common and rare words to compare."
     percent = round(100 * (common / rare - 1))
     comparison = f"{abs(percent)}% {'fewer' if percent < 0 else 'more'} FLOPs than" if percent else "the same as"
-    return f"In this text, a token of a common word costs {comparison} a token of a rare word."
+    return f"In this text, common words cost {comparison} rare words, per token."

@@ -85,6 +85,7 @@ def run_pass(model: MoDForCausalLM, ids: list[int], stop: Stop) -> dict[str, Any
             scores[column] = [_rounded(score) for score in predicted.get(unit.name, report.scores[index, 0]).tolist()]
             thresholds[column] = _rounded(setting.threshold)
 
+    depths = (ran.sum(0) / (len(units) // config.num_hidden_layers)).tolist()
     label = f"Budget {stop.budget:g}" if stop.capacity is None else f"Capacity {stop.capacity:.3g}"
     return {
         "label": "Routing off" if stop.budget == 1 else label,
@@ -93,11 +94,18 @@ def run_pass(model: MoDForCausalLM, ids: list[int], stop: Stop) -> dict[str, Any
         "ran": ["".join(map(str, column)) for column in ran.tolist()],
         "scores": scores,
         "thresholds": thresholds,
-        "depths": (ran.sum(0) / (len(units) // config.num_hidden_layers)).tolist(),
+        "depths": depths,
+        "scale": _scale(depths, config.num_hidden_layers),
         "shares": [round(share, 4) for share in (report.flops[0] / report.dense_flops[0]).tolist()],
         "flops": float(report.flops.sum()),
         "cache_bytes": cache_bytes(output.cache),
     }
+
+
+def _scale(depths: list[float], layers: int) -> tuple[float, float]:
+    """The depths of the palest and the strongest shade. The first token runs everything, and would flatten the rest."""
+    others = set(depths[1:])
+    return (min(others), max(others)) if len(others) > 1 else (0, layers)
 
 
 def _rounded(value: float) -> float | None:

@@ -79,16 +79,13 @@ def routes(
 
 
 def _read(text: str | os.PathLike[str]) -> str:
+    path = None
     if not isinstance(text, str):
         path = Path(text)
         with open_text(path) as file:
             text = file.read(MOST_CHARACTERS + 1)
-        if not text.strip():
-            raise MoDError(f"{path} is empty. Give some text to route.")
-    else:
-        path = None
     if not text.strip():
-        raise MoDError("The text is empty. Give some text to route.")
+        raise MoDError(f"{path or 'The text'} is empty. Give some text to route.")
     if len(text) > MOST_CHARACTERS:
         raise MoDError(
             f"The text has over {MOST_CHARACTERS:,} characters, and routes shows at most {MOST_TOKENS:,} tokens. "

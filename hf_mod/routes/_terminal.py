@@ -11,30 +11,22 @@ from rich.text import Text
 
 from ._text import inert
 
-SHADES = [f"black on color({colour})" for colour in (231, 195, 153, 117, 75, 33)]  # shallow to deep
+SHADES = [f"black on color({colour})" for colour in (230, 194, 159, 117, 75, 33)]  # shallow to deep
 RAN, SKIPPED, ALWAYS = "#", ".", "="
 
 
 def print_view(view: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     stop, dense, layers = view["stops"][view["start"]], view["stops"][-1], view["layers"]
-    lowest = min(stop["depths"])
+    lowest, highest = stop["scale"]
 
     def shade(depth: float) -> str:
-        return SHADES[round((len(SHADES) - 1) * ((depth - lowest) / (layers - lowest) if lowest < layers else 1))]
+        return SHADES[round((len(SHADES) - 1) * min(1, (depth - lowest) / (highest - lowest)))]
 
-    depths = defaultdict(list)
-    for token, depth in zip(view["tokens"], stop["depths"], strict=True):
-        depths[token["piece"]].append(depth)
     console.print(f"{inert(view['model'])}: {stop['label'].lower()}, {len(view['tokens'])} tokens, causal routing\n")
-    console.print(Text.assemble(*((piece, shade(fmean(depths[index]))) for index, piece in enumerate(view["pieces"]))))
-    if console.color_system and not console.no_color:
-        scale = [("  ", style) for style in SHADES]
-        console.print(Text.assemble(f"\nDepth: {lowest:g} ", *scale, f" {layers} layers"))
-
     kinds = list(dict.fromkeys(column["kind"] for column in view["columns"]))
     width = max(layers, *map(len, kinds))
-    console.print(f"\n{RAN} ran   {SKIPPED} skipped   {ALWAYS} always runs   (layers 0 to {layers - 1}, left to right)")
+    console.print(f"{RAN} ran   {SKIPPED} skipped   {ALWAYS} always runs   (layers 0 to {layers - 1}, left to right)")
     console.print(*(kind.ljust(width) for kind in kinds), "Depth Token", style="bold")
     for index, (token, depth) in enumerate(zip(view["tokens"], stop["depths"], strict=True)):
         marks = "".join(
@@ -46,6 +38,16 @@ def print_view(view: dict[str, Any]) -> None:
         row.highlight_regex(f"[{SKIPPED}{ALWAYS}]+", "dim")
         # The token comes last, so that wide and right-to-left characters cannot move the columns.
         console.print(Text.assemble(row, " ", (f"{depth:5.1f}", shade(depth)), " ", token["label"]))
+
+    # The map is long, so the text and the figures come after it, where they stay on the screen.
+    depths = defaultdict(list)
+    for token, depth in zip(view["tokens"], stop["depths"], strict=True):
+        depths[token["piece"]].append(depth)
+    console.print()
+    console.print(Text.assemble(*((piece, shade(fmean(depths[index]))) for index, piece in enumerate(view["pieces"]))))
+    if console.color_system and not console.no_color:
+        scale = [("  ", style) for style in SHADES]
+        console.print(Text.assemble(f"\nDepth: {lowest:g} ", *scale, f" {highest:g} layers"))
 
     console.print(_kinds_table(stop), soft_wrap=False)
     console.print(f"{stop['verdict']}\n")

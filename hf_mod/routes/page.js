@@ -74,19 +74,22 @@ function drawCounts() {
   byId("depth").textContent = mean(stop.depths).toFixed(1);
 }
 
+function shade(element, depth) {
+  const [lowest, highest] = stop.scale;
+  element.style.setProperty("--level", Math.min(1, (depth - lowest) / (highest - lowest)));
+  return element;
+}
+
 function drawText() {
-  const lowest = Math.min(...stop.depths);
-  byId("lowest").textContent = lowest;
-  for (const piece of pieces) {
-    const depth = mean(piece.tokens.map((token) => stop.depths[token]));
-    piece.element.style.setProperty("--level", lowest < layers ? (depth - lowest) / (layers - lowest) : 1);
-  }
+  byId("lowest").textContent = stop.scale[0];
+  byId("highest").textContent = `${stop.scale[1]} layers`;
+  for (const piece of pieces) shade(piece.element, mean(piece.tokens.map((token) => stop.depths[token])));
 }
 
 function kindRow(kind) {
   const depth = kind.count ? [kind.depth.toFixed(1), bar(kind.depth / layers)] : ["\u2013"];
   const examples = kind.examples.map(([word, wordDepth]) =>
-    make("span", "example", make("bdi", "", word), make("span", "quiet", wordDepth.toFixed(1))),
+    make("span", "example", shade(make("bdi", "shaded", word), wordDepth), make("span", "quiet", wordDepth.toFixed(1))),
   );
   const cells = [[kind.count], depth, [kind.count ? percent(kind.share) : "\u2013"], examples];
   return make("tr", "", make("th", "", kind.name), ...cells.map((content) => make("td", "", ...content)));
