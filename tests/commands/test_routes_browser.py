@@ -1,0 +1,128 @@
+"""The routes page in headless Chromium."""
+
+import os
+import re
+import shutil
+
+import pytest
+import tiny
+from playwright.sync_api import sync_playwright
+
+from hf_mod.cache import cache_bytes
+from hf_mod.routes import routes
+
+TEXT = "In 1779, the leaf ran photosynthesis."
+IDS = tiny.tokenizer()(TEXT, return_tensors="pt")["input_ids"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if path is None:
+        (pytest.fail if "CI" in os.environ else pytest.skip)("There is no chromium on the PATH.")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def open_page(browser, tmp_path):
+    """Opens the page of a model and a text. Afterwards it must have asked for nothing and reported no error."""
+    file, page, requests, errors = tmp_path / "page.html", browser.new_page(offline=True), [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("pageerror", lambda error: errors.append(error))
+    page.on("console", lambda message: errors.append(message.text))
+
+    def open_page(model, text=TEXT):
+        routes(model, text, out=file, tokenizer=tiny.tokenizer())
+        page.goto(file.as_uri())
+        return page
+
+    yield open_page
+    page.close()
+    assert (requests, errors) == ([file.as_uri()], [])
+
+
+def cell(page, token, column):
+    return page.locator(".row:not(.axis)").nth(token).locator(".cell").nth(column)
+
+
+def test_the_slider_shows_the_counts_of_real_passes(open_page, no_grad):
+    model = tiny.routed(keep_kv=False)
+    page = open_page(model)
+    assert page.inner_text("#setting") == "Budget 0.75"
+    dense = cache_bytes(model(IDS, budget=1.0).cache)
+    page.press("#slider", "Home")
+    for budget in model.config.budgets:
+        output = model(IDS, budget=budget, output_routing=True)
+        report = output.routing
+        assert page.inner_text("#setting") == (f"Budget {budget:g}" if budget < 1 else "Routing off")
+        assert page.inner_text("#flops") == f"{report.budget:.1%} of dense"
+        assert page.inner_text("#flops-detail").startswith(f"{report.flops.sum() / 1e6:.2f} of")
+        assert page.inner_text("#cache") == f"{cache_bytes(output.cache) / dense:.1%} of dense"
+        assert page.locator("#map .skipped").count() == (~report.decisions).sum()
+        digits = page.locator("#kinds tr", has_text="digits").locator("td").all_inner_texts()
+        assert digits[0] == "4"
+        assert float(digits[1]) == pytest.approx(float(report.decisions[:, 0, 3:7].sum()) / 8, abs=0.051)
+        page.press("#slider", "ArrowRight")
+
+
+def test_the_text_is_shaded_by_depth(open_page, no_grad):
+    model = tiny.routed()
+    page, depths = open_page(model), model(IDS, output_routing=True).routing.decisions[:, 0, 1:].sum(0)
+    colours = page.locator("#text span").evaluate_all("all => all.map(span => getComputedStyle(span).backgroundColor)")
+    lightness = [float(re.match(r"oklab\(([\d.]+)", colour)[1]) for colour in colours[1:]]
+    by_depth = [light for _, light in sorted(set(zip(depths.tolist(), lightness, strict=True)))]
+    assert len(by_depth) == len(depths.unique()) > 2
+    assert by_depth == sorted(set(by_depth), reverse=True)
+
+
+def test_hover_and_keys_show_the_score_and_its_threshold(open_page, no_grad):
+    model = tiny.routed()
+    page, report = open_page(model), model(IDS, output_routing=True).routing
+
+    def expected(token, unit):
+        index = report.units.index(unit)
+        threshold = model.model.budget_table(model.config, 0.75)[index].threshold
+        verdict = "ran" if report.decisions[index, 0, token] else "skipped"
+        return (
+            f"layer {unit[-1]}: {verdict} router score {report.scores[index, 0, token]:.3f}, threshold {threshold:.3f}"
+        )
+
+    page.focus("#slider")
+    for key in "Tab", "Tab", "Tab", "ArrowDown", "ArrowDown", "ArrowRight":
+        page.keyboard.press(key)
+    assert f"Attention, {expected(2, 'attention_1')}" in " ".join(page.inner_text("#tip").split())
+    cell(page, 5, tiny.DEPTH + 2).hover()
+    assert f"MLP, {expected(5, 'mlp_2')}" in " ".join(page.inner_text("#tip").split())
+
+
+def test_layers_without_a_router_always_run(open_page):
+    page = open_page(tiny.routed(preset="paper"))
+    assert page.inner_text("#setting") == "Capacity 0.5"
+    assert page.locator("#map .cell").count() == tiny.DEPTH * len(TEXT)
+    assert page.locator("#map .always").count() == 2 * len(TEXT)
+    cell(page, 3, 0).hover()
+    assert "It has no router." in page.inner_text("#tip")
+
+
+def test_markup_emoji_and_right_to_left_text_stay_text(open_page):
+    text = 'שלום עולם\n</script><script>document.title="x"</script><!-- <img src=x.png> &amp; {{ 7*7 }} 👩‍👩‍👧 مرحبا'
+    page = open_page(tiny.routed(), text)
+    assert page.text_content("#text") == text
+    assert (page.title(), page.locator("script").count(), page.locator("img").count()) == ("Routes through llama", 2, 0)
+    pieces = page.locator("#text span")
+    assert pieces.filter(has_text="👩‍👩‍👧").count() == 1
+    first, second, latin, after = (pieces.nth(index).bounding_box()["x"] for index in (0, 1, 10, 11))
+    assert first > second
+    assert latin < after
+
+
+def test_a_long_text_stays_within_reach(open_page):
+    page = open_page(tiny.routed(), TEXT * 12)
+    page.locator("#text span").last.click()
+    row, box = page.locator(".row").last.bounding_box(), page.locator("#map").bounding_box()
+    assert box["height"] < page.viewport_size["height"]
+    assert box["y"] < row["y"] < min(box["y"] + box["height"], page.viewport_size["height"])
+    assert re.match(r"\. · depth", page.inner_text("#tip"))
+    page.set_viewport_size({"width": 360, "height": 640})
+    assert page.evaluate("document.querySelector('main').scrollWidth") <= 360
