@@ -18,7 +18,7 @@ from hf_mod.convert.fitting import Regression, copy_router, fit_bypass, fit_rout
 from hf_mod.convert.sampling import draw
 from hf_mod.convert.spill import Spill
 from hf_mod.convert.stream import Stream
-from hf_mod.convert.thresholds import fill_table
+from hf_mod.convert.thresholds import Pass, fill_table
 from hf_mod.errors import MoDError
 from hf_mod.flops import Unit
 from hf_mod.modeling_mod import MoDForCausalLM
@@ -115,8 +115,8 @@ def _fit_backwards(model: MoDForCausalLM, stream: Stream, spill: Spill, seed: in
     return torch.stack([log_damage[unit] for unit in decoder.costs.units])
 
 
-def _refit_routed(stream: Stream, spill: Spill, capacities: Tensor) -> Tensor:
-    """Refit each bypass, in order, to the tokens that will really take it. Returns the thresholds."""
+def _refit_routed(stream: Stream, spill: Spill, capacities: Tensor) -> Pass:
+    """Refit each bypass, in order, to the tokens that will really take it, and set the thresholds on the way."""
     decoder, thresholds = stream.decoder, []
     wanted: dict[Unit, float] = dict(zip(decoder.costs.units, capacities.tolist(), strict=True))
     for unit in track(stream.units(), "Refitting bypasses"):
@@ -134,4 +134,4 @@ def _refit_routed(stream: Stream, spill: Spill, capacities: Tensor) -> Tensor:
         regression = Regression(z[stream.free].float(), torch.where(keep, KEPT_WEIGHT, 1.0)[stream.free])
         fit_bypass(decoder.routes[unit.name].bypass, regression, targets[stream.free].float(), spill[unit, "metric"])
         stream.advance(unit, Setting(wanted[unit], thresholds[-1]))
-    return torch.tensor(thresholds)
+    return Pass(torch.tensor(thresholds), stream.saved)

@@ -27,6 +27,7 @@ class Stream:
         self.x = torch.cat([x for x, _ in entered])
         self.batches = [batch for _, batch in entered]
         self.free = ~torch.cat([batch.first for batch in self.batches])
+        self.saved = torch.zeros(len(windows))  # FLOPs that each window has skipped so far
 
     def units(self) -> list[Unit]:
         """All units, with a router or without, in order."""
@@ -61,11 +62,15 @@ class Stream:
 
     def advance(self, unit: Unit, setting: Setting | None) -> float:
         """Run the unit, dense for None. Returns the share of tokens that ran it."""
-        kept = 0
+        keeps = []
         for stage, rows in self.parts(unit):
             if setting is None:
                 self.x[rows] = stage.dense(self.x[rows])
             else:
                 self.x[rows], decision = stage.gathered(self.x[rows], self.decoder.routes[unit.name], setting, False)
-                kept += int(decision.keep.sum())
-        return 1.0 if setting is None else kept / len(self.x)
+                keeps.append(decision.keep)
+        if setting is None:
+            return 1.0
+        shares, costs = torch.cat(keeps).view(-1, self.length).float().mean(1).cpu(), self.decoder.costs
+        self.saved += (1 - shares) * (costs.at_capacity(unit, 1.0) - costs.at_capacity(unit, 0.0))
+        return float(shares.mean())

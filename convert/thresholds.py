@@ -1,6 +1,8 @@
 """Setting thresholds so that each budget is realised. A unit's scores depend on what earlier units skipped, so each
 budget takes its own pass over the routed stream."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -8,12 +10,19 @@ from hf_mod.budgets import Setting, even_capacities, runs_dense
 from hf_mod.convert.allocation import shifted
 from hf_mod.convert.stream import Stream
 from hf_mod.modeling_mod import MoDModel
-from hf_mod.progress import track
+from hf_mod.progress import progress
 
-OTHER_BUDGET_WINDOWS = 12  # the model's own budget gets all windows
+OTHER_BUDGET_WINDOWS = 10  # the model's own budget gets all windows
 
 
-def _thresholds(decoder: MoDModel, windows: Tensor, capacities: Tensor, routed: bool) -> Tensor:
+class Pass(NamedTuple):
+    """What routing the windows at one budget gave."""
+
+    thresholds: Tensor
+    saved: Tensor  # FLOPs, for each window
+
+
+def _route(decoder: MoDModel, windows: Tensor, capacities: Tensor, routed: bool) -> Pass:
     stream, thresholds = Stream(decoder, windows), []
     wanted = dict(zip(decoder.costs.units, capacities.tolist(), strict=True))
     for unit in stream.units():
@@ -23,19 +32,25 @@ def _thresholds(decoder: MoDModel, windows: Tensor, capacities: Tensor, routed: 
             if routed and not runs_dense(decoder.config, wanted[unit]):
                 setting = Setting(wanted[unit], thresholds[-1])
         stream.advance(unit, setting)
-    return torch.tensor(thresholds)
+    return Pass(torch.tensor(thresholds), stream.saved)
 
 
 @torch.no_grad()
-def fill_table(decoder: MoDModel, windows: Tensor, capacities: Tensor, own: Tensor | None = None) -> None:
-    """Store `capacities`, [budgets, units], with their thresholds. `own`: those of the model's budget, if known."""
-    config, table, rows = decoder.config, decoder.budget_table, []
-    few = windows[torch.linspace(0, len(windows) - 1, min(len(windows), OTHER_BUDGET_WINDOWS)).round().long()]
-    for budget, row in track(list(zip(config.budgets, capacities, strict=True)), "Setting thresholds"):
-        is_own = budget == config.target_budget(config.budget)
-        known = own if is_own else None
-        rows.append(_thresholds(decoder, windows if is_own else few, row, budget < 1) if known is None else known)
-    table.capacities, table.thresholds = capacities.to(table.capacities), torch.stack(rows).to(table.thresholds)
+def fill_table(decoder: MoDModel, windows: Tensor, capacities: Tensor, own: Pass | None = None) -> None:
+    """Store `capacities`, [budgets, units], with their thresholds. `own`: the pass at the model's budget, if made."""
+    config, table = decoder.config, decoder.budget_table
+    rows = dict(zip(config.budgets, capacities, strict=True))
+    target = min(config.target_budget(config.budget), 1.0)
+    with progress("Setting thresholds", len(rows)) as advance:
+        own = own or _route(decoder, windows, rows[target], target < 1)
+        # Windows differ in how much they skip. Picked evenly from the least to the most, a few stand for them all.
+        count = min(len(windows), OTHER_BUDGET_WINDOWS)
+        few = windows[own.saved.argsort(stable=True)[(2 * torch.arange(count) + 1) * len(windows) // (2 * count)]]
+        thresholds = []
+        for budget, row in rows.items():
+            thresholds.append((own if budget == target else _route(decoder, few, row, budget < 1)).thresholds)
+            advance()
+    table.capacities, table.thresholds = capacities.to(table.capacities), torch.stack(thresholds).to(table.thresholds)
 
 
 @torch.no_grad()

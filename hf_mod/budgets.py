@@ -67,10 +67,13 @@ class BudgetTable(FullPrecision):
         capacities = [low + weight * (high - low) for low, high in pairs]
         if budget is None and config.capacity is not None:
             capacities = [config.capacity] * len(capacities)
-        # Scores are nearly normal, so a threshold's distance from the normal one is what varies slowly.
+        # Scores are nearly normal, so a threshold is nearly linear in the normal one, whatever their mean and spread.
         rows = slice(above - 1, above + 1)
-        offsets = self.thresholds[rows] - normal_threshold(self.capacities[rows])
-        thresholds = normal_threshold(torch.tensor(capacities).to(offsets)) + offsets[0].lerp(offsets[1], weight)
+        known = normal_threshold(self.capacities[rows])
+        normal, offsets = normal_threshold(torch.tensor(capacities).to(known)), self.thresholds[rows] - known
+        gap = known[1] - known[0]
+        share = torch.where(gap.abs() > 1e-3, (normal - known[0]) / gap, weight).clamp(0, 1)
+        thresholds = normal + offsets[0].lerp(offsets[1], share)
         return [
             None if runs_dense(config, capacity) else Setting(capacity, threshold)
             for capacity, threshold in zip(capacities, thresholds if compiling else thresholds.tolist(), strict=True)

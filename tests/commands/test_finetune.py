@@ -23,14 +23,18 @@ def history(folder):
 @pytest.fixture(scope="module")
 def trained(converted, text, tmp_path_factory):
     out = tmp_path_factory.mktemp("trained") / "out"
-    finetune(converted, out, data=text, steps=60, batch_size=2, learning_rate=5e-3)
+    finetune(converted, out, data=text, steps=60, batch_size=2, learning_rate=2e-3)
     return out
 
 
-def test_training_brings_the_model_closer_to_dense_at_the_same_budget(converted, trained, text):
-    before, after = evaluate(converted, text), evaluate(trained, text)
+def test_training_brings_the_model_closer_to_dense_at_the_budget(text, tmp_path):
+    """From random routing: on a random backbone, calibration leaves little to learn."""
+    tiny.wrap(tiny.dense(max_position_embeddings=128)).save_pretrained(tmp_path / "fresh")
+    tiny.tokenizer().save_pretrained(tmp_path / "fresh")
+    finetune(tmp_path / "fresh", tmp_path / "out", data=text, steps=40, learning_rate=1e-2)
+    before, after = evaluate(tmp_path / "fresh", text), evaluate(tmp_path / "out", text)
     assert after["realised_budget"] == pytest.approx(0.75, abs=0.01)
-    assert after["kl"] < 0.9 * before["kl"]
+    assert after["kl"] < 0.7 * before["kl"]
 
 
 @pytest.mark.parametrize("budget", [0.45, 0.6, 0.85, 0.97])
