@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -121,6 +122,8 @@ def write_checkpoint(
     config.dtype = config.text_config.dtype = sizes.most_common(1)[0][0]
     config.architectures = [MoDForCausalLM.__name__]
     config.save_pretrained(folder)
+    for name in set(weight_map.values()):  # safetensors writes for the owner alone, whatever the umask
+        shutil.copymode(folder / "config.json", folder / name)
     custom_object_save(MoDForCausalLM.__new__(MoDForCausalLM), folder)
     # Not `save_pretrained`, which refuses the harmless contradictions that many published generation configs have.
     generation.to_json_file(folder / "generation_config.json")

@@ -50,6 +50,7 @@ def test_the_checkpoint_is_complete_and_keeps_the_source_dtype(text, tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == tiny.CHAT_TEMPLATE
     for file in (tmp_path / "out").iterdir():
         assert str(tmp_path.parent).encode() not in file.read_bytes(), file
+        assert file.stat().st_mode == (tmp_path / "out" / "config.json").stat().st_mode, file
 
 
 @pytest.mark.parametrize("budget", [0.33, 0.5, 0.66, 0.75, 0.875, 0.98])
