@@ -17,9 +17,10 @@ from hf_mod.convert.calibration import calibrate as fit_routing
 from hf_mod.convert.sampling import sample_windows
 from hf_mod.convert.source import Source, attach_routing
 from hf_mod.convert.writing import backbone_tensors, fresh_routing_state, routing_state, write_checkpoint
-from hf_mod.data import Data, Windows, check_data, describe_data
+from hf_mod.data import Data, Windows, check_data
 from hf_mod.errors import MoDError
 from hf_mod.evaluate import measure
+from hf_mod.hub.upload import destination, retry_advice, upload
 from hf_mod.loading import (
     Name,
     check_count,
@@ -32,9 +33,11 @@ from hf_mod.loading import (
     pick_dtype,
     window_length,
 )
+from hf_mod.model_cards import write_card
+from hf_mod.model_cards.inheritance import Parent
 from hf_mod.modeling_mod import MoDForCausalLM
 from hf_mod.progress import note
-from hf_mod.recipe import SAMPLED, Step, record
+from hf_mod.recipe import Step, record
 from hf_mod.staging import check_free, staged
 
 CHECK_WINDOWS = 4
@@ -58,6 +61,9 @@ def convert(
     device_map: Any = None,
     trust_remote_code: bool = False,
     seed: int = 0,
+    push_to_hub: str | None = None,
+    private: bool = False,
+    revision: str | None = None,
 ) -> MoDForCausalLM:
     """Give a dense model routers, and return it in the source's dtype. The source is left unchanged.
 
@@ -78,10 +84,16 @@ def convert(
         device_map: In place of `device`, for a model that does not fit on one.
         trust_remote_code: Whether the source's tokenizer may run its own code.
         seed: For sampled text and labels.
+        push_to_hub: A repo to push `out` to. The right to write to it is checked before the work starts.
+        private: Create that repo private, and refuse one that is public.
+        revision: The branch to push to.
     """
     started = time.monotonic()
     if out is not None:
         check_free(Path(out))
+    elif push_to_hub is not None:
+        raise MoDError("push_to_hub needs an output folder. Give one, or call push_to_hub on the result.")
+    repository = destination(push_to_hub, private, revision)
     if not calibrate:
         asked = {"data": data, "budget": None if budget == 1 else budget, "tokens": tokens, "dtype": dtype}
         asked |= {"device": device, "device-map": device_map}
@@ -100,17 +112,20 @@ def convert(
         )
     if config.gate != "none" and not config.bypass_rank:
         note("The paper preset starts far from the dense model. It is meant for long training; retrofit is not.")
+    if repository is not None:
+        repository.open()
 
     with nullcontext() if out is None else staged(Path(out)) as folder, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         step = Step("convert", {"preset": preset, **(routing or {}), "calibrate": calibrate, "seed": seed})
+        step.settings |= {"capacity": config.capacity, "trust_remote_code": trust_remote_code}
         if calibrate:
-            step.data = SAMPLED if data is None else describe_data(data)
+            step.set_data(data)
             dense = origin.load(device, dtype, device_map)
             model = attach_routing(dense, config)
             windows, held_out = calibration_windows(model, text, tokenizer, tokens, seed)
             fit_routing(model, windows, folder, seed)
-            step.settings |= {"budget": config.budget, "capacity": config.capacity, "column": column}
+            step.settings |= {"budget": config.budget, "column": column}
             step.settings |= {"tokens": windows.numel(), "dtype": dtype_name(dense.dtype)}
             step.checks["logit_difference"] = _compare(model, dense, windows[:1, :64])
             step.results = measure(model, windows[:CHECK_WINDOWS] if held_out is None else held_out)
@@ -123,6 +138,7 @@ def convert(
         if folder is None:
             model = attach_routing(origin.load(None if origin.model else "cpu", "auto"), config)
             model.load_state_dict(state, strict=False)
+            model._conversion = step, origin.location, tokenizer  # what `push_to_hub` would read from a folder
             return model.requires_grad_(True)
         step.checks["identical_tensors"] = write_checkpoint(
             folder, backbone_tensors(origin), state, config, origin.generation_config()
@@ -132,8 +148,13 @@ def convert(
         else:
             tokenizer.save_pretrained(folder)
         load_model(folder, "cpu", "auto")  # refuses a checkpoint with anything missing
-        step.seconds = time.monotonic() - started
-        record(folder, step, parent=origin.location or None)
+        parent = Parent(origin.location)
+        parent.copy_licences(folder)
+        step.origin, step.seconds = parent.metadata(), time.monotonic() - started
+        record(folder, step, parent=None)
+        write_card(folder, Path(out or "").name)
+    if repository is not None and out is not None:
+        upload(Path(out), repository, retry_advice(out, repository))
     return load_model(out, "cpu", "auto")
 
 

@@ -21,10 +21,11 @@ from hf_mod.convert.sampling import sample_windows
 from hf_mod.convert.stored import stored_tensors
 from hf_mod.convert.thresholds import recalibrate
 from hf_mod.convert.writing import routing_state, write_checkpoint
-from hf_mod.data import Data, describe_data
+from hf_mod.data import Data
 from hf_mod.errors import MoDError
 from hf_mod.evaluate import measure
 from hf_mod.finetune.loop import shuffled, train
+from hf_mod.hub.upload import destination, retry_advice, upload
 from hf_mod.loading import (
     Name,
     check_count,
@@ -38,8 +39,10 @@ from hf_mod.loading import (
     routed_config,
     window_length,
 )
+from hf_mod.model_cards import write_card
+from hf_mod.model_cards.inheritance import Parent
 from hf_mod.modeling_mod import MoDForCausalLM
-from hf_mod.recipe import SAMPLED, Step, record
+from hf_mod.recipe import Step, record
 from hf_mod.staging import check_free, staged
 
 THRESHOLD_TOKENS = 32_768  # at most; a short run uses no more than it trains on
@@ -61,6 +64,9 @@ def finetune(
     device: str | None = None,
     dtype: str | None = None,
     seed: int = 0,
+    push_to_hub: str | None = None,
+    private: bool = False,
+    revision: str | None = None,
 ) -> None:
     """Teach a converted model's routers and bypasses to imitate the dense model, and save it. The backbone is frozen.
 
@@ -78,9 +84,13 @@ def finetune(
         device: Where to train. An accelerator by default, if there is one.
         dtype: What the backbone computes in. It does not affect the saved weights.
         seed: For the order of the windows, and for sampled text.
+        push_to_hub: A repo to push `out` to. The right to write to it is checked before the work starts.
+        private: Create that repo private, and refuse one that is public.
+        revision: The branch to push to.
     """
     started = time.monotonic()
     check_free(Path(out))
+    repository = destination(push_to_hub, private, revision)
     check_count("--steps", steps)
     check_count("--batch-size", batch_size)
     for name, value in (("--learning-rate", learning_rate), ("--max-minutes", max_minutes)):
@@ -98,6 +108,8 @@ def finetune(
 
     accelerator = _accelerator(device)
     main, per_step = accelerator.is_main_process, batch_size * accelerator.num_processes
+    if main and repository is not None:
+        repository.open()
     with staged(Path(out)) if main else nullcontext() as folder:
         routed = load_model(model, accelerator.device, dtype).requires_grad_(False)
         if text is None:
@@ -128,7 +140,9 @@ def finetune(
         settings = {"budget": config.budget, "steps": len(history), "batch_size": batch_size, "length": length}
         settings |= {"learning_rate": learning_rate, "column": column, "dtype": dtype_name(routed.dtype), "seed": seed}
         settings |= {"processes": accelerator.num_processes, "tokens": trained}
-        step = Step("finetune", settings, SAMPLED if data is None else describe_data(data))
+        settings |= {"planned_steps": steps, "max_minutes": max_minutes}
+        step = Step("finetune", settings)
+        step.set_data(data)
         step.results = measure(routed, checked) | {"held_out": bool(held_out)}
         step.checks["before"] = before
         state = routing_state(routed)
@@ -141,6 +155,10 @@ def finetune(
         (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in history))
         step.seconds = time.monotonic() - started
         record(folder, step, parent=model)
+        Parent(model).copy_card(folder)
+        write_card(folder, Path(out).name)
+    if repository is not None:
+        upload(Path(out), repository, retry_advice(out, repository))
 
 
 def _config_to_train(model: Name, budget: float | None) -> MoDConfig:

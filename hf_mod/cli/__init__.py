@@ -10,7 +10,7 @@ import transformers
 import typer
 from safetensors import SafetensorError
 
-from hf_mod.cli import bench, convert, evaluate, finetune, generate, routes
+from hf_mod.cli import bench, convert, evaluate, finetune, generate, push, routes
 from hf_mod.errors import MoDError
 
 app = typer.Typer(
@@ -27,6 +27,7 @@ app.command("eval")(evaluate.command)
 app.command("bench")(bench.command)
 app.command("generate")(generate.command)
 app.command("routes")(routes.command)
+app.command("push")(push.command)
 
 
 def _fail(message: object, status: int = 1) -> NoReturn:

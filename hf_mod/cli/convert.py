@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from hf_mod.cli import options
+from hf_mod.cli import options, push
 from hf_mod.cli.allocator import reuse_freed_memory
 from hf_mod.cli.tables import show_last_step
 from hf_mod.convert import convert
@@ -36,6 +36,9 @@ def command(
     dtype: options.Dtype = None,
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Let the tokenizer run its code.")] = False,
     seed: options.Seed = 0,
+    push_to_hub: push.PushToHub = None,
+    private: push.Private = False,
+    revision: push.Revision = None,
 ) -> None:
     """Give a dense model routers. They are calibrated on --data, or else on text that the model samples."""
     if calibrate:
@@ -56,5 +59,8 @@ def command(
         device_map=device_map,
         trust_remote_code=trust_remote_code,
         seed=seed,
+        push_to_hub=push_to_hub,
+        private=private,
+        revision=revision,
     )
     show_last_step(out)

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Option
 
-from hf_mod.cli import options
+from hf_mod.cli import options, push
 from hf_mod.cli.allocator import reuse_freed_memory
 from hf_mod.cli.tables import show_last_step
 from hf_mod.finetune import finetune
@@ -23,6 +23,9 @@ def command(
     device: options.Device = None,
     dtype: options.Dtype = None,
     seed: options.Seed = 0,
+    push_to_hub: push.PushToHub = None,
+    private: push.Private = False,
+    revision: push.Revision = None,
 ) -> None:
     """Teach the routers and bypasses to imitate the dense model. The backbone is frozen."""
     reuse_freed_memory()
@@ -40,6 +43,9 @@ def command(
         device=device,
         dtype=dtype,
         seed=seed,
+        push_to_hub=push_to_hub,
+        private=private,
+        revision=revision,
     )
     if os.environ.get("RANK", "0") == "0":
         show_last_step(out)

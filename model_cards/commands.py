@@ -1,0 +1,54 @@
+"""A recipe as the commands that repeat it."""
+
+import json
+import shlex
+from typing import Any
+
+from hf_mod.recipe import SAMPLED, Step, current_steps
+
+_OPTIONS = {
+    "convert": ("column", "preset", "budget", "capacity", "tokens", "dtype", "seed"),
+    "finetune": ("column", "budget", "steps", "max_minutes", "batch_size", "length", "learning_rate", "dtype", "seed"),
+    "eval": ("column", "budget", "reference", "windows", "length", "dtype"),
+}
+_SWITCHES = {("calibrate", False): "--no-calibrate", ("trust_remote_code", True): "--trust-remote-code"}
+
+
+def commands(steps: list[Step], source: str | None) -> list[str]:
+    """Shell lines. Measurements of weights that have changed since are left out."""
+    lines, model, current = [], "MODEL", current_steps(steps)
+    for number, step in enumerate((s for s in steps if s.command != "eval" or any(s is c for c in current)), 1):
+        if step.command == "convert":
+            model = source or "SOURCE"
+            model = f"./{model}" if model.startswith("-") else model
+        if step.command == "eval":
+            lines.append(shlex.join(["hf-mod", "eval", model, *_options(step)]))
+        elif step.command in _OPTIONS:
+            processes = step.settings.get("processes", 1)
+            launcher = f"torchrun --nproc_per_node {processes} -m hf_mod." if processes > 1 else "hf-mod "
+            line = launcher + shlex.join([step.command, model, model := f"step-{number}", *_options(step)])
+            lines.append(line + (f"  # ran {step.settings['steps']} steps" if step.settings.get("max_minutes") else ""))
+        else:
+            lines.append(f"# {(model := f'step-{number}')}: saved from Python, where the weights may have changed")
+    return lines
+
+
+def _options(step: Step) -> list[str]:
+    settings = step.settings | {"steps": step.settings.get("planned_steps", step.settings.get("steps"))}
+    if settings.get("budget") is not None:
+        settings["capacity"] = None  # each decides the other
+    sources = step.sources or ([] if step.data in (None, SAMPLED) else [str(step.data)])
+    words = [word for source in sources for word in ("--data", source)]
+    for name in _OPTIONS[step.command]:
+        if settings.get(name) is not None:
+            words += [f"--{name.replace('_', '-')}", str(settings[name])]
+    if step.command == "convert":
+        words += [switch for (name, value), switch in _SWITCHES.items() if settings.get(name) is value]
+        for name in step.settings:
+            if name not in (*_OPTIONS["convert"], *(name for name, _ in _SWITCHES)):
+                words += ["--routing", f"{name}={_value(settings[name])}"]
+    return words
+
+
+def _value(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

@@ -1,0 +1,54 @@
+"""The picture of capacity by layer."""
+
+import io
+import json
+from pathlib import Path
+
+from safetensors import safe_open
+
+from hf_mod.budgets import BudgetTable
+from hf_mod.configuration_mod import MoDConfig
+from hf_mod.errors import MoDError
+from hf_mod.loading import explained
+
+PICTURE = "capacity.png"
+_LOOKS = {"attention": ("Attention", "#0072b2"), "mlp": ("MLP", "#e69f00"), "block": ("Block", "#0072b2")}
+
+
+def capacities(folder: Path, config: MoDConfig) -> dict[str, list[float]]:
+    """For each kind of unit, the share of tokens that run it in each layer, at the checkpoint's own budget."""
+    table, index = BudgetTable(config), folder / "model.safetensors.index.json"
+    with explained(folder):
+        sharded = index.is_file() and not (folder / "model.safetensors").is_file()
+        shards = json.loads(index.read_text("utf-8"))["weight_map"] if sharded else {}
+        for name, empty in table.state_dict().items():
+            key = f"model.budget_table.{name}"
+            with safe_open(folder / shards.get(key, "model.safetensors"), "pt") as weights:
+                stored = weights.get_tensor(key)
+            if stored.shape != empty.shape:
+                raise MoDError(f"The weights of {folder} do not fit its config: {key} has another shape.")
+            setattr(table, name, stored.float())
+    shares = {kind: [1.0] * config.num_hidden_layers for kind in sorted(config.units)}
+    for unit, setting in zip(config.routed_units(), table(config, config.budget), strict=True):
+        if setting is not None:
+            shares[unit.kind][unit.layer] = setting.capacity
+    return shares
+
+
+def draw(shares: dict[str, list[float]], budget: float) -> bytes:
+    from matplotlib.figure import Figure  # slow to import, and most commands draw nothing
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+    figure = Figure(figsize=(8, 2.8), dpi=110)
+    axes, width = figure.add_axes((0.09, 0.17, 0.9, 0.69)), 0.8 / len(shares)
+    for index, (kind, values) in enumerate(shares.items()):
+        places = [layer - 0.4 + (index + 0.5) * width for layer in range(len(values))]
+        axes.bar(places, values, width, label=_LOOKS[kind][0], color=_LOOKS[kind][1])
+    axes.set(xlabel="Layer", ylabel="Tokens that run it", xlim=(-0.6, len(values) - 0.4), ylim=(0, 1))
+    axes.set_title(f"Capacity by layer at budget {budget:g}", loc="left")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 0.98), ncols=2, frameon=False)
+    figure.savefig(picture := io.BytesIO(), format="png")
+    return picture.getvalue()

@@ -1,0 +1,182 @@
+"""A stand-in for the Hub on loopback: the calls that `huggingface_hub` makes to create, upload and download."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+USER, WRITER, READER = "owner", "hf_standInWriter", "hf_standInReader"
+DROP = "drop"  # as a fault: do what was asked, and hang up without an answer
+_REPO = r"([^/]+/[^/]+)"
+
+
+class Refusal(Exception):
+    """Its arguments are a status and an error code."""
+
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+@dataclass
+class Repo:
+    private: bool = False
+    branches: dict = field(default_factory=lambda: {"main": {}})
+
+    def at(self, revision):
+        """The commit id and the files."""
+        for name, files in self.branches.items():
+            if revision in (name, sha := digest(repr(sorted((n, digest(c)) for n, c in files.items())).encode())):
+                return sha, files
+        raise Refusal(404, "RevisionNotFound")
+
+
+class Hub(ThreadingHTTPServer):
+    """`faults` maps the name of a call to what its next requests get: statuses, or `DROP`."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos, self.blobs, self.faults, self.calls = {}, {}, {}, []
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def files(self, repo_id, branch="main"):
+        return self.repos[repo_id].branches[branch]
+
+    def host(self, repo_id, folder):
+        self.repos[repo_id] = Repo(branches={"main": {file.name: file.read_bytes() for file in folder.iterdir()}})
+
+
+class Handler(BaseHTTPRequestHandler):
+    ROUTES = {
+        "create": "/api/repos/create",
+        "validate": "/api/validate-yaml",
+        "authorise": f"/api/models/{_REPO}/auth-check/write",
+        "branch": f"/api/models/{_REPO}/branch/([^/]+)",
+        "preupload": f"/api/models/{_REPO}/preupload/([^/]+)",
+        "commit": f"/api/models/{_REPO}/commit/([^/]+)",
+        "tree": f"/api/models/{_REPO}/tree/([^/]+)(?:/(.+))?",
+        "info": f"/api/models/{_REPO}(?:/revision/([^/]+))?",
+        "batch": rf"/{_REPO}\.git/info/lfs/objects/batch",
+        "store": "/storage/([0-9a-f]+)",
+        "resolve": f"/{_REPO}/resolve/([^/]+)/(.+)",
+    }
+
+    def answer(self):
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        self.extra, path = {}, urlsplit(self.path).path
+        try:
+            found = [(name, match) for name, route in self.ROUTES.items() if (match := re.fullmatch(route, path))]
+            if not found:
+                raise Refusal(404, "NoSuchCall")
+            name, match = found[0]
+            self.server.calls.append(name)
+            fault = (self.server.faults.get(name) or [None]).pop(0)
+            if isinstance(fault, int):
+                raise Refusal(fault, "Fault")
+            status, reply = 200, getattr(self, name)(*(part and unquote(part) for part in match.groups()))
+            if fault == DROP:
+                return
+        except Refusal as refusal:
+            status, code = refusal.args
+            reply, self.extra = {"error": code}, self.extra | {"X-Error-Code": code}
+        content = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+        self.send_response(status)
+        for header in (self.extra | {"Content-Length": str(len(content))}).items():
+            self.send_header(*header)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(content)
+
+    do_GET = do_HEAD = do_POST = do_PUT = answer
+
+    def log_message(self, *arguments):
+        """Silent: the tests read standard error."""
+
+    def readable(self, repo_id):
+        repo = self.server.repos.get(repo_id)
+        if repo is None or (repo.private and self.token not in (WRITER, READER)):
+            raise Refusal(401, "RepoNotFound")
+        return repo
+
+    def authorise(self, repo_id):
+        if self.token != WRITER or not repo_id.startswith(f"{USER}/"):
+            raise Refusal(403 if self.token in (WRITER, READER) else 401, "NotAllowed")
+        return {}
+
+    def create(self):
+        request = json.loads(self.body)
+        self.authorise(repo_id := f"{request['organization'] or USER}/{request['name']}")
+        self.server.repos.setdefault(repo_id, Repo(request.get("visibility") == "private"))
+        return {"url": f"{self.server.url}/{repo_id}"}
+
+    def validate(self):
+        return {}
+
+    def branch(self, repo_id, name):
+        self.authorise(repo_id)
+        branches = self.readable(repo_id).branches
+        if name in branches:
+            raise Refusal(409, "Exists")
+        branches[name] = dict(branches["main"])
+        return {}
+
+    def preupload(self, repo_id, revision):
+        self.authorise(repo_id)
+        paths = [file["path"] for file in json.loads(self.body)["files"]]
+        modes = ["lfs" if path.endswith((".safetensors", ".png")) else "regular" for path in paths]
+        return {
+            "files": [{"path": p, "uploadMode": m, "shouldIgnore": False} for p, m in zip(paths, modes, strict=True)]
+        }
+
+    def batch(self, repo_id):
+        self.authorise(repo_id)
+        objects = json.loads(self.body)["objects"]
+        for entry in objects:
+            if entry["oid"] not in self.server.blobs:
+                entry["actions"] = {"upload": {"href": f"{self.server.url}/storage/{entry['oid']}"}}
+        return {"objects": objects}
+
+    def store(self, oid):
+        if hashlib.sha256(self.body).hexdigest() != oid:
+            raise Refusal(400, "Corrupt")
+        self.server.blobs[oid] = self.body
+        return {}
+
+    def commit(self, repo_id, revision):
+        self.authorise(repo_id)
+        repo = self.readable(repo_id)
+        files = repo.at(revision)[1]
+        for line in map(json.loads, self.body.splitlines()):
+            kind, value = line["key"], line["value"]
+            if kind == "file":
+                files[value["path"]] = base64.b64decode(value["content"])
+            elif kind == "lfsFile":
+                files[value["path"]] = self.server.blobs[value["oid"]]
+            elif kind == "deletedFile" and files.pop(value["path"], None) is None:
+                raise Refusal(404, "EntryNotFound")
+        sha = repo.at(revision)[0]
+        return {"commitUrl": f"{self.server.url}/{repo_id}/commit/{sha}", "commitOid": sha}
+
+    def tree(self, repo_id, revision, folder):
+        files = self.readable(repo_id).at(revision)[1]
+        names = [name for name in files if not folder or name.startswith(f"{folder}/")]
+        if folder and not names:
+            raise Refusal(404, "EntryNotFound")
+        return [{"type": "file", "path": name, "size": len(files[name]), "oid": digest(files[name])} for name in names]
+
+    def info(self, repo_id, revision):
+        repo = self.readable(repo_id)
+        return {"id": repo_id, "sha": repo.at(revision or "main")[0], "private": repo.private}
+
+    def resolve(self, repo_id, revision, path):
+        self.extra["X-Repo-Commit"], files = self.readable(repo_id).at(revision)
+        if path not in files:
+            raise Refusal(404, "EntryNotFound")
+        self.extra["ETag"] = f'"{digest(files[path])}"'
+        return files[path]

@@ -1,0 +1,281 @@
+"""Pushing, with the real client and a stand-in Hub."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import pytest
+import tiny
+import torch
+from hub_server import DROP, READER, WRITER, Hub
+from huggingface_hub import ModelCard, constants, hf_api
+from huggingface_hub.utils import _http
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import hub as transformers_hub
+
+from hf_mod import MoDError
+from hf_mod.convert import conversion, convert
+from hf_mod.finetune import training
+from hf_mod.hub import push, repository
+
+REPO = "owner/routed"
+IDS = tiny.token_ids(1, 24)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """Points this process, and any that it starts, at a new stand-in. The client reads most settings at import."""
+    with Hub() as server:
+        environment = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home"), "HF_TOKEN": WRITER}
+        environment |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
+        for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_"))]:
+            monkeypatch.delenv(name)
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        settings = {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_TOKEN_PATH": str(tmp_path / "token"),
+            "HF_HUB_DISABLE_XET": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_OFFLINE": False,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        monkeypatch.setattr(transformers_hub, "_hf_api", None)
+        monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
+        monkeypatch.setattr(repository, "WAITS", (0, 0))
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def folder(converted, tmp_path):
+    return shutil.copytree(converted, tmp_path / "routed")
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def card(hub, repo=REPO, branch="main"):
+    return ModelCard(hub.files(repo, branch)["README.md"].decode())
+
+
+def logits(name, **options):
+    return AutoModelForCausalLM.from_pretrained(name, **options)(IDS).logits
+
+
+def test_the_repo_is_complete_and_holds_nothing_else(hub, run, folder, converted, tmp_path):
+    for stray in ("optimizer.pt", "training_args.bin", "metrics.jsonl", ".env", "train.py", "old.safetensors", "a.png"):
+        (folder / stray).write_text(WRITER)
+    (folder / "logo.png").write_bytes(b"picture")
+    (tmp_path / "outside.png").write_bytes(b"private")
+    with (folder / "README.md").open("a") as readme:
+        readme.write("\n![](./logo.png) ![](../outside.png)\n")
+    before = contents(folder)
+    result = run("push", folder, "routed")
+    assert result.out.startswith(f"{hub.url}/{REPO}/commit/")
+    assert hub.files(REPO).keys() == contents(converted).keys() | {"logo.png"}
+    assert hub.calls.count("commit") == 1
+    assert f'from_pretrained("{REPO}"' in card(hub).text
+    for content in (*hub.files(REPO).values(), result.out.encode(), result.err.encode()):
+        assert WRITER.encode() not in content
+        assert str(tmp_path.parent).encode() not in content
+    assert contents(folder) == before
+
+
+WITHOUT_THE_PACKAGE = """
+import sys
+sys.modules.update(dict.fromkeys(["hf_mod", "peft", "datasets", "accelerate", "matplotlib"]))  # importing them fails
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+def run(name):
+    model, info = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True, output_loading_info=True)
+    assert not any(info.values()), info
+    assert type(model).__module__.startswith("transformers_modules."), type(model)
+    ids = tokenizer("Routing", return_tensors="pt").input_ids
+    results.append((model(ids).logits, model.generate(ids, max_new_tokens=8, do_sample=False)))
+    return model
+
+results, tokenizer = [], AutoTokenizer.from_pretrained("owner/routed", trust_remote_code=True)
+run("owner/routed").push_to_hub("owner/again")
+run(sys.argv[1]).save_pretrained("saved")
+run("saved")
+run("owner/again")
+torch.save(results, "results.pt")
+"""
+
+
+def test_a_fresh_process_without_the_package_loads_generates_saves_and_pushes(hub, converted, tmp_path):
+    push(converted, REPO)
+    command = [sys.executable, "-c", WITHOUT_THE_PACKAGE, converted]
+    process = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    assert process.returncode == 0, process.stderr
+    model = AutoModelForCausalLM.from_pretrained(converted)
+    ids = tiny.tokenizer()("Routing", return_tensors="pt").input_ids
+    expected = model(ids).logits, model.generate(ids, max_new_tokens=8, do_sample=False)
+    torch.testing.assert_close(torch.load(tmp_path / "results.pt"), [expected] * 4)
+    assert "no card, recipe or licence" in process.stderr
+    assert "tokenizer.json" in hub.files("owner/again")
+
+
+def test_a_private_repo_and_a_branch(hub, run, converted):
+    for _ in range(2):
+        assert run("push", converted, REPO, "--private", "--revision", "try/one").status == 0
+    assert hub.repos[REPO].private
+    assert not hub.files(REPO)
+    assert 'revision="try/one"' in card(hub, branch="try/one").text
+    assert torch.equal(logits(REPO, revision="try/one"), logits(converted))
+
+
+def test_private_refuses_a_public_repo(hub, run, converted, source):
+    hub.host(REPO, source)
+    assert "is public" in run("push", converted, REPO, "--private").err
+    assert hub.files(REPO) == contents(source)
+
+
+def test_a_model_on_the_hub_can_be_pushed_elsewhere(hub, converted):
+    hub.host("other/routed", converted)
+    push("other/routed", REPO)
+    assert hub.files(REPO).keys() == contents(converted).keys()
+
+
+def test_old_weights_do_not_shadow_new_ones(hub, converted):
+    push(converted, REPO)
+    hub.files(REPO).update({"notes.txt": b"mine", "pytorch_model.bin": b"old", "special_tokens_map.json": b"{}"})
+    model = tiny.routed(seed=1)
+    model.push_to_hub(REPO, max_shard_size="60KB", tokenizer=tiny.tokenizer())
+    assert "model.safetensors.index.json" in hub.files(REPO)
+    assert "recipe.json" not in hub.files(REPO)
+    assert "Perplexity" not in card(hub).text
+    assert torch.equal(logits(REPO), model(IDS).logits)
+    push(converted, REPO)
+    assert hub.files(REPO).keys() == contents(converted).keys() | {"notes.txt"}
+
+
+def test_edits_on_the_hub_and_in_the_folder_both_survive(hub, folder):
+    with (folder / "README.md").open("a") as readme:
+        readme.write("\nWritten at home.\n")
+    push(folder, REPO)
+    edited = card(hub)
+    edited.data.license, edited.data.tags = "mit", [*edited.data.tags, "tiny"]
+    edited.text = edited.text.replace("## Usage\n", "## Usage\n\nWritten on the Hub.\n") + "\nAnd this.\n"
+    hub.files(REPO)["README.md"] = str(edited).encode()
+    push(folder, REPO)
+    once = str(card(hub))
+    AutoModelForCausalLM.from_pretrained(folder).push_to_hub(REPO)
+    assert str(card(hub)) == once
+    for text in ("Written at home.", "## Usage\n\nWritten on the Hub.\n", "And this.", "## Results", "license: mit"):
+        assert once.count(text) == 1
+    assert "tiny" in card(hub).data.tags
+
+
+def test_push_to_hub_brings_what_was_saved_with_the_model(hub, converted):
+    hub.host("other/routed", converted)
+    hub.files("other/routed")["LICENSE"] = b"terms"
+    AutoModelForCausalLM.from_pretrained("other/routed").push_to_hub(REPO, tags=["tiny"], private=True)
+    assert hub.files(REPO).keys() == hub.files("other/routed").keys()
+    assert hub.repos[REPO].private
+    assert "Perplexity" in card(hub).text
+    assert card(hub).data.tags == ["mixture-of-depths", "hf-mod", "tiny"]
+    assert AutoTokenizer.from_pretrained(REPO).chat_template == tiny.CHAT_TEMPLATE
+
+
+def test_figures_are_dropped_once_the_weights_have_changed(hub, converted):
+    model = AutoModelForCausalLM.from_pretrained(converted)
+    next(model.model.routes.parameters()).data.add_(0.1)
+    model.push_to_hub(REPO)
+    assert "Perplexity" not in card(hub).text
+    assert "saved from Python" in card(hub).text
+
+
+def test_models_that_were_never_saved(hub, source, converted, tmp_path):
+    convert(source, calibrate=False).push_to_hub(REPO)
+    assert hub.files(REPO).keys() == contents(converted).keys() - {"capacity.png"}
+    wrapped = tiny.wrap(AutoModelForCausalLM.from_pretrained(source))
+    wrapped.config.source = str(source)
+    wrapped.push_to_hub("owner/wrapped")
+    assert not any(str(tmp_path.parent).encode() in content for content in hub.files("owner/wrapped").values())
+
+
+def test_convert_and_finetune_from_the_hub_to_the_hub(hub, run, source, text, tmp_path):
+    hub.host("maker/dense", source)
+    hub.files("maker/dense").update({"README.md": b"---\nlicense: mit\nlanguage: [en]\n---\nHi", "NOTICE": b"credit"})
+    first = run("convert", "maker/dense", tmp_path / "one", "--no-calibrate", "--push-to-hub", REPO, "--private")
+    assert first.status == 0, first.err
+    assert hub.repos[REPO].private
+    hub.files(REPO)["README.md"] += b"\nMine.\n"
+    options = "--data", text, "--steps", 1, "--push-to-hub", "tuned", "--revision", "v2"
+    second = run("finetune", REPO, tmp_path / "two", *options)
+    assert second.status == 0, second.err
+    tuned = card(hub, "owner/tuned", "v2")
+    assert (tuned.data.base_model, tuned.data.license, tuned.data.language) == ("maker/dense", "mit", ["en"])
+    assert "Mine." in tuned.text
+    assert hub.files("owner/tuned", "v2")["NOTICE"] == b"credit"
+    assert hub.files("owner/tuned", "v2").keys() == contents(tmp_path / "two").keys() - {"metrics.jsonl"}
+
+
+@pytest.mark.parametrize("command", ["convert", "finetune"])
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize(("token", "reason"), [("", "needs a token"), ("hf_expired", "(401)"), (READER, "(403)")])
+def test_the_right_to_write_is_checked_before_the_work(
+    command, exists, token, reason, hub, run, source, converted, tmp_path, monkeypatch
+):
+    if exists:
+        hub.host(REPO, source)
+    monkeypatch.setenv("HF_TOKEN", token)
+    for module in (conversion, training):
+        monkeypatch.setattr(module, "staged", lambda out: pytest.fail("The work has started."))
+    result = run(command, source if command == "convert" else converted, tmp_path / "out", "--push-to-hub", REPO)
+    assert (result.status, len(result.err.splitlines())) == (1, 1)
+    assert reason in result.err
+    assert not token or token not in result.err
+
+
+@pytest.mark.parametrize("call", ["create", "preupload", "store", "commit"])
+@pytest.mark.parametrize("fault", [500, DROP])
+def test_a_passing_fault_is_retried(call, fault, hub, converted):
+    hub.faults[call] = [fault]
+    push(converted, REPO)
+    assert not hub.faults[call]
+    assert hub.files(REPO)["model.safetensors"] == (converted / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(("call", "fault"), [("store", DROP), ("commit", 500), ("commit", 403)])
+def test_a_failed_upload_keeps_the_result_and_says_how_to_retry(call, fault, hub, run, source, tmp_path):
+    hub.faults[call] = [fault] * 50
+    out = tmp_path / "my model"
+    result = run("convert", source, out, "--no-calibrate", "--push-to-hub", REPO, "--private", "--revision", "v1")
+    assert result.status == 1
+    assert WRITER not in result.err
+    assert not hub.files(REPO, "v1")
+    hub.faults.clear()
+    assert run(*shlex.split(result.err.partition("To try again: hf-mod ")[2])).status == 0
+    assert hub.files(REPO, "v1").keys() == contents(out).keys()
+
+
+def test_bad_requests_never_reach_the_hub(hub, run, source, folder, tmp_path):
+    assert "not a repo id" in run("push", folder, "a/b/c").err
+    assert "revision is empty" in run("push", folder, REPO, "--revision", "").err
+    assert "not a routed model" in run("push", source, REPO).err
+    assert "--private has no effect" in run("convert", source, tmp_path / "out", "--private").err
+    assert "--revision has no effect" in run("finetune", folder, tmp_path / "out", "--revision", "v1").err
+    with pytest.raises(MoDError, match="needs an output folder"):
+        convert(source, push_to_hub=REPO)
+    with pytest.raises(MoDError, match="push_to_hub"):
+        push(tiny.routed(), REPO)
+    (folder / "routers.py").unlink()
+    assert "routers.py" in run("push", folder, REPO).err
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "model-2.safetensors"}}))
+    assert "lacks model-2.safetensors" in run("push", folder, REPO).err
+    assert not hub.calls
