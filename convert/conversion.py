@@ -135,7 +135,7 @@ def convert(
             gc.collect()
         else:
             state = fresh_routing_state(config)
-        if folder is None:
+        if out is None or folder is None:
             model = attach_routing(origin.load(None if origin.model else "cpu", "auto"), config)
             model.load_state_dict(state, strict=False)
             model._conversion = step, origin.location, tokenizer  # what `push_to_hub` would read from a folder
@@ -152,8 +152,8 @@ def convert(
         parent.copy_licences(folder)
         step.origin, step.seconds = parent.metadata(), time.monotonic() - started
         record(folder, step, parent=None)
-        write_card(folder, Path(out or "").name)
-    if repository is not None and out is not None:
+        write_card(folder, Path(out).name)
+    if repository is not None:
         upload(Path(out), repository, retry_advice(out, repository))
     return load_model(out, "cpu", "auto")
 

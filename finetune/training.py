@@ -137,10 +137,10 @@ def finetune(
             return
         trained = len(history) * per_step * probe.shape[1]
         recalibrate(routed.model, windows(spaced(used, max(4096, min(trained, THRESHOLD_TOKENS)) // length)))
-        settings = {"budget": config.budget, "steps": len(history), "batch_size": batch_size, "length": length}
+        settings: dict[str, Any] = {"budget": config.budget, "steps": len(history), "planned_steps": steps}
+        settings |= {"max_minutes": max_minutes, "batch_size": batch_size, "length": length}
         settings |= {"learning_rate": learning_rate, "column": column, "dtype": dtype_name(routed.dtype), "seed": seed}
         settings |= {"processes": accelerator.num_processes, "tokens": trained}
-        settings |= {"planned_steps": steps, "max_minutes": max_minutes}
         step = Step("finetune", settings)
         step.set_data(data)
         step.results = measure(routed, checked) | {"held_out": bool(held_out)}
@@ -170,7 +170,7 @@ def _config_to_train(model: Name, budget: float | None) -> MoDConfig:
     elif budget is not None:
         config.budget = budget
     config.check()
-    if config.budget == 1 or (config.selection == "threshold" and config.budget > 0.995):
+    if config.budget == 1 or (config.selection == "threshold" and config.target_budget(config.budget) > 0.995):
         raise MoDError(
             f"At budget {config.budget:g} no token is skipped, so there is nothing to train. Lower --budget."
         )

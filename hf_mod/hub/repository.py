@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, HTTPError
@@ -67,14 +67,15 @@ class Repository:
         retry: str,
     ) -> CommitInfo:
         """One commit of `files`, and of what `card` makes of the repo's own card. `retry` ends any error."""
-        api, where = self._api, {"repo_id": self.id, "revision": self.revision}
+        api = self._api
+        where: dict[str, Any] = {"repo_id": self.id, "revision": self.revision}
 
         def commit() -> CommitInfo:
             old = api.list_repo_files(**where)
             theirs = read_card(Path(api.hf_hub_download(filename=CARD, **where))) if CARD in old else ""
-            operations = [*additions, CommitOperationAdd(CARD, card(theirs).encode())]
+            deletions = [CommitOperationDelete(name) for name in stale_files(old, files)]
             return api.create_commit(
-                operations=[*operations, *map(CommitOperationDelete, stale_files(old, files))],
+                operations=[*additions, CommitOperationAdd(CARD, card(theirs).encode()), *deletions],
                 commit_message=message,
                 commit_description=description,
                 create_pr=self.create_pr,
