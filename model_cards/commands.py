@@ -9,7 +9,7 @@ from hf_mod.recipe import SAMPLED, Step, current_steps
 _OPTIONS = {
     "convert": ("column", "preset", "budget", "capacity", "tokens", "dtype", "seed"),
     "finetune": ("column", "budget", "steps", "max_minutes", "batch_size", "length", "learning_rate", "dtype", "seed"),
-    "eval": ("column", "budget", "reference", "windows", "length", "dtype"),
+    "eval": ("column", "budget", "reference", "windows", "length", "dtype", "quantize"),
 }
 _SWITCHES = {("calibrate", False): "--no-calibrate", ("trust_remote_code", True): "--trust-remote-code"}
 

@@ -24,7 +24,7 @@ def record_evaluation(model: Name, data: Data, **options: Any) -> dict[str, Any]
         raise MoDError(f"{folder / FILE} is damaged, or is another tool's. Move it away first.")
     figures = evaluate(model, data, **options)
     settings = {"column": options.get("column"), "budget": options.get("budget")}
-    settings |= {name: figures[name] for name in ("reference", "windows", "length", "dtype")}
+    settings |= {name: figures[name] for name in ("reference", "windows", "length", "dtype", "quantize")}
     step = Step("eval", settings, results=figures, seconds=time.monotonic() - started)
     step.set_data(data)
     steps = read_steps(folder)

@@ -7,6 +7,7 @@ from hf_mod.cli import options
 from hf_mod.cli.allocator import reuse_freed_memory
 from hf_mod.cli.tables import show_quality
 from hf_mod.evaluate import evaluate
+from hf_mod.model_cards import record_evaluation
 
 
 def command(
@@ -20,11 +21,12 @@ def command(
     device: options.Device = None,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
+    record: Annotated[bool, Option("--record", help="Keep the figures in MODEL's recipe.json and card.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Measure quality and cost under causal routing, beside the dense model."""
     reuse_freed_memory()
-    figures = evaluate(
+    figures = (record_evaluation if record else evaluate)(
         model,
         data,
         column=column,

@@ -173,6 +173,13 @@ def test_recording_adds_a_measurement_or_replaces_the_same_one(folder, source, t
     assert "--data docs.txt --budget 0.5 --reference dense --windows 2 --length 128" in blocks(folder, "sh")[0]
 
 
+def test_a_quantised_measurement_is_recorded_apart_and_labelled(run, folder, text):
+    for options in ([], ["--quantize", "int8"]):
+        assert run("eval", folder, "--data", text, "--windows", 2, "--record", *options).status == 0
+    assert card(folder).text.count("| Budget 0.75, int8 |") == 1
+    assert [line.endswith("--quantize int8") for line in blocks(folder, "sh")[0].splitlines()[-2:]] == [False, True]
+
+
 def test_recording_needs_a_folder_and_spares_a_foreign_recipe(folder, text, tmp_path):
     with pytest.raises(MoDError, match="no folder"):
         record_evaluation(tmp_path / "missing", text)
