@@ -108,7 +108,7 @@ def write_checkpoint(
         if {name: _fingerprint(t) for name, t in read_tensors(file)} != {n: _fingerprint(t) for n, t in shard.items()}:
             raise MoDError("The weights that were written differ from the source's. Check the disk, and try again.")
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, (file, names) in enumerate(files.items(), 1):
         final = "model.safetensors" if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
         file.rename(folder / final)

@@ -35,8 +35,8 @@ class _Coordinates:
 
     def push_step(self) -> None:
         weight = self.scale * self.step[:, :-1] / self.spread
-        self.layer.weight += weight
-        self.layer.bias += self.scale * BIAS_GAIN * self.step[:, -1] - weight @ self.mean
+        self.layer.weight.add_(weight)
+        self.layer.bias.add_(self.scale * BIAS_GAIN * self.step[:, -1] - weight @ self.mean)
         self.step.zero_()
         self.step.grad = self.layer.weight.grad = self.layer.bias.grad = None
 

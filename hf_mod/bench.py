@@ -192,9 +192,9 @@ def _summarise(samples: dict[str, list[dict[str, float]]], phase: str) -> dict[s
 @torch.no_grad()
 def _costs(model: MoDForCausalLM, passages: list[Tensor], prompt_tokens: int) -> dict[str, dict[str, float]]:
     """For each phase, the realised budget, and the speed-up if time followed the whole model's FLOPs."""
-    routed: Counter[str] = Counter()
-    dense: Counter[str] = Counter()
-    heads: Counter[str] = Counter()
+    routed: Any = Counter()
+    dense: Any = Counter()
+    heads: Any = Counter()
     for ids in torch.cat(passages)[:, :-1].split(1):
         report = model.model(ids, use_cache=False, output_routing=True).routing
         for sums, flops in ((routed, report.flops[0]), (dense, report.dense_flops[0])):

@@ -73,7 +73,7 @@ def evaluate(
 @torch.no_grad()
 def measure(model: MoDForCausalLM, windows: Tensor, reference: PreTrainedModel | None = None) -> dict[str, Any]:
     """The figures for `windows`, [count, length], of a model in `eval()`."""
-    sums: Counter[str] = Counter()
+    sums: Any = Counter()
     for ids in track(windows.to(model.device).split(1), "Scoring"):
         routed = model.model(ids, use_cache=True, output_routing=True)
         dense = model.model(ids, use_cache=True, budget=1.0) if reference is None else reference(ids, use_cache=True)

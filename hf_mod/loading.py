@@ -133,17 +133,16 @@ def load_model(name: Name, device: Any, dtype: Any, **options: Any) -> PreTraine
 @contextmanager
 def routed_model(model: Name | MoDForCausalLM, budget: float | None, device: Any, dtype: Any) -> Iterator[Any]:
     """The model in `eval()` at this budget. One that is in memory already is left as it was found."""
-    if not isinstance(model, MoDForCausalLM):
-        model = load_model(model, device, dtype)
-    elif device is not None or dtype is not None:
+    if isinstance(model, MoDForCausalLM) and (device is not None or dtype is not None):
         raise MoDError("device and dtype apply when a model is loaded. Move one that is in memory with .to().")
-    was_training, own_budget = model.training, model.config.budget
+    routed = model if isinstance(model, MoDForCausalLM) else load_model(model, device, dtype)
+    was_training, own_budget = routed.training, routed.config.budget
     try:
         if budget is not None:
-            model.set_budget(budget)
-        yield model.eval()
+            routed.set_budget(budget)
+        yield routed.eval()
     finally:
-        model.train(was_training).config.budget = own_budget
+        routed.train(was_training).config.budget = own_budget
 
 
 def find_tokenizer(model: Name | PreTrainedModel, trust_remote_code: bool = False) -> Any:

@@ -26,6 +26,6 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int | None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces its every start and stop
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=False) as trace:
         work()
-    events = trace.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = trace.profiler.kineto_results.events()
     changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
     return max(accumulate(size for _, size in changes), default=0)

@@ -93,7 +93,7 @@ class MoDModel(MoDPreTrainedModel):
         config.check()
         super().__init__(config)
         self.backbone = AutoModel.from_config(config.text_config)
-        self.routes = nn.ModuleDict({unit.name: Route(config) for unit in config.routed_units()})
+        self.routes: Any = nn.ModuleDict({unit.name: Route(config) for unit in config.routed_units()})
         self.budget_table = BudgetTable(config)
         self.family = family_named(config.text_config.model_type)
         self.costs = Costs(config)
@@ -140,7 +140,7 @@ class MoDModel(MoDPreTrainedModel):
         if embeds.ndim != 3 or 0 in embeds.shape:
             raise MoDError(f"The input must be [sequences, tokens] and not empty. It is {list(embeds.shape[:-1])}.")
         past = 0 if cache is None else prepare_cache(self.config, cache).get_seq_length()
-        batch = Batch(*embeds.shape[:2], past, mask, positions, embeds.device)
+        batch = Batch(embeds.shape[0], embeds.shape[1], past, mask, positions, embeds.device)
         x, family, backbone = batch.flatten(embeds), self.family, self.backbone
         if family.learned_positions:
             limit = self.config.text_config.max_position_embeddings
@@ -210,7 +210,8 @@ class MoDModel(MoDPreTrainedModel):
             cache = prepare_cache(config, None)
 
         settings = self._settings(budget)
-        states = [] if output_hidden_states or (output_hidden_states is None and config.output_hidden_states) else None
+        wants_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        states: list[Tensor] | None = [] if wants_states else None
         if states is None and not output_routing and (step := lean_step(self, x, batch)) is not None:
             return MoDModelOutput(self._leave(step(x, batch, cache, self._units(settings), settings), batch), cache)
 
@@ -303,9 +304,9 @@ class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
                 follows `config.selection`.
             output_routing: Whether to return scores, decisions and FLOPs as `routing`.
         """
-        options = {"use_cache": use_cache, "budget": budget, "routing": routing, "output_routing": output_routing}
         x, batch = self.model._enter(input_ids, inputs_embeds, attention_mask, position_ids, cache, kwargs)
-        output = self.model._decode(x, batch, cache, **options, **kwargs)
+        output = self.model._decode(x, batch, cache, use_cache, budget, routing, output_routing, **kwargs)
+        assert output.last_hidden_state is not None
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         logits = self._logits(output.last_hidden_state[:, kept])
 

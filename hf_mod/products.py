@@ -142,8 +142,13 @@ def _one_row_by_parts(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y
 
 
-_KERNELS = F.linear, _onednn, _rows_by_parts
-_BINDERS = partial(_through, F.linear), partial(_through, _onednn), _by_parts, partial(_by_parts, upright=True)
+_KERNELS: tuple[Kernel, ...] = F.linear, _onednn, _rows_by_parts
+_BINDERS: tuple[Callable[..., Callable[[], Any]], ...] = (
+    partial(_through, F.linear),
+    partial(_through, _onednn),
+    _by_parts,
+    partial(_by_parts, upright=True),
+)
 
 
 def bind(weight: Tensor, bias: Tensor | None, x: Tensor, y: Tensor) -> Callable[[], Any]:

@@ -26,7 +26,7 @@ class _Int8Linear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, centred: bool) -> None:
         super().__init__()
         weight = weight.detach().float()
-        self.centre = nn.Buffer(weight.mean(0)) if centred else None
+        self.centre: Any = nn.Buffer(weight.mean(0)) if centred else None
         weight = weight if self.centre is None else weight - self.centre
         self.scales = nn.Buffer((weight.abs().amax(1) / 127).clamp(min=1e-20).bfloat16())
         self.codes = nn.Buffer((weight / self.scales[:, None]).round_().clamp_(-127, 127).to(torch.int8).contiguous())
@@ -56,8 +56,8 @@ class _Int8Linear(nn.Module):
             return lambda: out.copy_(self(row)[:, outputs])
         if bias is None:
             return lambda: out.copy_(torch._weight_int8pack_mm(rounded.copy_(row), codes, scales))
-        bias = bias[outputs]
-        return lambda: torch.add(torch._weight_int8pack_mm(rounded.copy_(row), codes, scales), bias, out=out)
+        offset = bias[outputs]
+        return lambda: torch.add(torch._weight_int8pack_mm(rounded.copy_(row), codes, scales), offset, out=out)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """The scales and the centre follow a move, but not a cast."""

@@ -2,6 +2,7 @@
 
 from itertools import repeat
 from operator import contains, is_
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -20,7 +21,7 @@ class Watch:
         slots = [(held, name) for m in modules for held in (m._modules, m._parameters, m._buffers) for name in held]
         self._holders, self._names = [held for held, _ in slots], [name for _, name in slots]
         self._contents = [held[name] for held, name in slots]
-        self._tensors = [tensor for tensor in self._contents if type(tensor) in (Tensor, nn.Parameter)]
+        self._tensors: list[Any] = [tensor for tensor in self._contents if type(tensor) in (Tensor, nn.Parameter)]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
 
     def changed(self, roots: list[nn.Module]) -> bool:

@@ -59,7 +59,7 @@ def summarise(tokens: list[Token], result: dict[str, Any]) -> dict[str, Any]:
     """For one forward pass, the mean depth and FLOP share of each kind, and how common and rare words compare."""
     depths, shares = result["depths"], result["shares"]
     uses = Counter(word for word, _ in groupby(token.word for token in tokens))  # a word may span several tokens
-    kinds = {}
+    kinds: dict[str, dict[str, Any]] = {}
     for kind in KINDS:
         members = [index for index, token in enumerate(tokens) if index and token.kind == kind]
         words = defaultdict(list)

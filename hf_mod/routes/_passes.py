@@ -25,7 +25,8 @@ class Stop(NamedTuple):
 
 def slider_stops(model: MoDForCausalLM) -> tuple[Stop, list[Stop]]:
     """The model's own setting, and all stops in rising order. The last one turns routing off."""
-    config, dense = model.config, Stop(1.0)
+    config: Any = model.config
+    dense = Stop(1.0)
     if config.selection != "topk":
         own = Stop(config.budget)
         return own, [Stop(budget) for budget in sorted({config.budget, *config.budgets})]
