@@ -3,7 +3,7 @@ import tiny
 import torch
 from peft import LoraConfig, get_peft_model
 
-from hf_mod import MoDError, step
+from hf_mod import MoDError, int8, step
 from hf_mod.memory import weight_bytes
 from hf_mod.quantize import quantized
 
@@ -18,7 +18,7 @@ def error(actual, expected):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_prefill_and_decode_are_close_to_the_original_and_closer_to_each_other(name, monkeypatch):
+def test_prefill_and_decode_agree_and_are_close_to_the_original(name, monkeypatch):
     model, taken, original = tiny.routed(name), [], step.Step.__call__
     monkeypatch.setattr(step.Step, "__call__", lambda *arguments: taken.append(1) or original(*arguments))
     exact, small = model(IDS, budget=1.0).logits, quantized(model)
@@ -26,7 +26,7 @@ def test_prefill_and_decode_are_close_to_the_original_and_closer_to_each_other(n
     start = small(IDS[:, :4], budget=1.0)
     steps = [small(token, cache=start.cache, budget=1.0).logits for token in IDS[:, 4:].split(1, 1)]
     assert 0 < error(whole, exact) < 0.1
-    assert error(torch.cat([start.logits, *steps], 1), whole) < error(whole, exact)
+    assert error(torch.cat([start.logits, *steps], 1), whole) < 1e-4
     assert taken or name == "gemma2"
     assert torch.equal(model(IDS, budget=1.0).logits, exact)
 
@@ -45,8 +45,25 @@ def test_routing_stays_in_full_precision_and_mostly_decides_the_same(name, prese
         assert small.generate(ids[:rows], max_new_tokens=3, min_new_tokens=3).shape == (rows, 43)
 
 
+@pytest.mark.parametrize("has_kernel", [True, False])
+@pytest.mark.parametrize("biased", [True, False])
+def test_every_path_through_a_layer_gives_its_unpacked_product(has_kernel, biased, monkeypatch):
+    monkeypatch.setattr(int8, "_kernel", int8._kernel if has_kernel else None)
+    monkeypatch.setattr(int8, "UNPACKED_AT_ONCE", 1)
+    dense, x = torch.nn.Linear(37, 200, bias=biased), torch.randn(20, 37)
+    layer = int8.Int8Linear(dense.weight, dense.bias)
+    expected = layer(x)
+    assert error(expected, dense(x)) < 0.01
+    for rows in (0, 1, 3):
+        torch.testing.assert_close(layer(x[:rows]), expected[:rows])
+    for outputs in (slice(None), slice(64, 192), slice(10, None)):
+        y = torch.empty_like(expected[0, outputs])
+        layer.bind_vectors(x[0], y, outputs)()
+        torch.testing.assert_close(y, expected[0, outputs])
+
+
 def test_tied_weights_shrink_too_and_survive_a_cast():
-    model = tiny.routed(bypass_rank=0)
+    model = tiny.wrap(tiny.dense(hidden_size=128, intermediate_size=128, num_hidden_layers=1), bypass_rank=0)
     small = quantized(model)
     assert weight_bytes(small) < 0.35 * weight_bytes(model)
     assert error(small.to(torch.float16)(IDS, budget=1.0).logits, model(IDS, budget=1.0).logits) < 0.1
