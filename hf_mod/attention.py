@@ -12,7 +12,8 @@ from .batch import Batch, Tokens
 from .cache import GrowingLayer, RaggedLayer
 from .stock import StockLayer
 
-CPU_CHUNK = 64  # queries at a time, each chunk against only the keys that it can see
+CPU_CHUNK = 64  # queries at a time or more, each chunk against only the keys that it can see
+CPU_CAUSAL_FROM = 2048  # tokens. PyTorch's causal kernel skips whole blocks of 512 keys, which pays only in long texts.
 
 
 def rotary_of(layer: StockLayer, batch: Batch) -> tuple[Tensor, Tensor] | None:
@@ -68,7 +69,13 @@ def attend(
         k, v, key_order, rows = store.keys, store.values, batch.column_order, chosen.rows
         maskless = batch.length == 1 and not batch.padded
 
-    maskless = maskless and not windowed and batch.start is None and (q.shape[2] == 1 or _is_sdpa(layer))
+    plain = not windowed and batch.start is None
+    maskless = maskless and plain and (q.shape[2] == 1 or _is_sdpa(layer))
+    every_key = sources.index is None and not (batch.past and isinstance(store, RaggedLayer))
+    chunked = _chunk(q) < q.shape[2] and not (maskless and q.shape[2] >= CPU_CAUSAL_FROM)
+    if plain and every_key and kept is None and rows is None and not batch.padded and chunked:
+        mixed = _mix_prefixes(layer, q, k, v, chosen.spread(chosen.take(batch.order)))
+        return layer.attention_output(chosen.collect(mixed).flatten(1))
     if not maskless:
         newest = chosen.spread(chosen.take(batch.order))
         oldest = chosen.spread(chosen.take(batch.oldest_visible(layer.window)))
@@ -93,6 +100,22 @@ def _spans(rows: Tensor | None) -> list[tuple[slice, slice | Tensor]]:
     return spans
 
 
+def _chunk(q: Tensor) -> int:
+    return min(max(CPU_CHUNK, q.shape[2] // 8), 768) if q.is_cpu and not torch.compiler.is_compiling() else q.shape[2]
+
+
+def _mix_prefixes(layer: StockLayer, q: Tensor, k: Tensor, v: Tensor, newest: Tensor) -> Tensor:
+    """`_mix_visible` where each query sees all keys up to its `newest`. A mask row is then a slice of one vector."""
+    length, size = k.shape[2], _chunk(q)
+    edge = F.pad(q.new_zeros(length), (0, length), value=torch.finfo(q.dtype).min)
+    pieces = []
+    for queries, high in zip(q.split(size, 2), newest.split(size, 1), strict=True):
+        end = int(high.max()) + 1
+        mask = edge.unfold(0, end, 1).index_select(0, length - 1 - high.flatten()).view(len(q), 1, -1, end)
+        pieces.append(mix(layer, queries, k[:, :, :end], v[:, :, :end], mask))
+    return torch.cat(pieces, 1)
+
+
 def _mix_visible(
     layer: StockLayer,
     q: Tensor,
@@ -104,12 +127,10 @@ def _mix_visible(
     kept: Tensor | None,
 ) -> Tensor:
     """Each query sees the keys whose order is from its `oldest` to its `newest`."""
-    chunked = q.is_cpu and q.shape[2] > CPU_CHUNK and not torch.compiler.is_compiling()
-    size = CPU_CHUNK if chunked else q.shape[2]
-    pieces = []
+    size, pieces = _chunk(q), []
     for queries, low, high in zip(q.split(size, 2), oldest.split(size, 1), newest.split(size, 1), strict=True):
         span = slice(None)
-        if chunked:  # both bounds rise along a line
+        if size < q.shape[2]:  # both bounds rise along a line
             needed = ((key_order >= low[:, :1]) & (key_order <= high[:, -1:])).any(0).nonzero()
             span = slice(int(needed[0]), int(needed[-1]) + 1)
         order = key_order[:, None, span]
@@ -142,7 +163,9 @@ def mix(layer: StockLayer, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | No
             q, k, v, visible, dropout, is_causal=visible is None, scale=module.scaling, enable_gqa=True
         )
         return mixed.transpose(1, 2)
-    mask = None if visible is None else q.new_zeros(visible.shape).masked_fill(~visible, torch.finfo(q.dtype).min)
+    mask = visible
+    if visible is not None and visible.dtype == torch.bool:
+        mask = q.new_zeros(visible.shape).masked_fill(~visible, torch.finfo(q.dtype).min)
     if getattr(module, "reorder_and_upcast_attn", False):
         return module._upcast_and_reordered_attn(q, k, v, mask)[0]
     eager = sys.modules[type(module).__module__].eager_attention_forward

@@ -22,6 +22,7 @@ Kernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # ([rows, in], [out,
 
 SMALLEST_TUNED = 1 << 16  # weights
 CLEAR_WIN = 0.85  # of the default's time
+TRIAL_BYTES = 1 << 26
 _STOCK_PACKAGES = "transformers.models.", "transformers.activations", "transformers.pytorch_utils", "torch.nn.modules."
 _chosen: dict[tuple[Any, ...], Any] = {}
 
@@ -151,11 +152,19 @@ _BINDERS: tuple[Callable[..., Callable[[], Any]], ...] = (
 )
 
 
-def bind(weight: Tensor, bias: Tensor | None, x: Tensor, y: Tensor) -> Callable[[], Any]:
-    """A function that sets the vector `y` to `weight @ x + bias`, for whatever is in them by then."""
+def bind(weight: Tensor, bias: Tensor | None, x: Tensor, y: Tensor, alike: Sequence[Tensor] = ()) -> Callable[[], Any]:
+    """A function that sets the vector `y` to `weight @ x + bias`, for whatever is in them by then.
+
+    Kernels are timed on the weights `alike` in turn. One weight alone would stay in the processor's cache.
+    """
     if weight.numel() < SMALLEST_TUNED:
         return _BINDERS[0](weight, bias, x, y)
-    return _choose("bound", weight, _BINDERS, lambda binder: binder(weight, None, x, y))(weight, bias, x, y)
+
+    def trial(binder: Callable[..., Callable[[], Any]]) -> Callable[[], Any]:
+        products = [binder(other, None, x, y) for other in alike[: 1 + TRIAL_BYTES // weight.nbytes] or [weight]]
+        return lambda: [product() for product in products]
+
+    return _choose("bound", weight, _BINDERS, trial)(weight, bias, x, y)
 
 
 def fastest(rows: int, weight: Tensor) -> Kernel:
@@ -189,7 +198,7 @@ def _race(options: Sequence[T], trial: Callable[[T], Callable[[], Any]]) -> T:
             start = time.perf_counter()
             run()
             times[option] = min(times[option], time.perf_counter() - start)
-        if attempt and time.perf_counter() > deadline:
+        if attempt > 1 and time.perf_counter() > deadline:
             break
     times[options[0]] *= CLEAR_WIN
     return min(times, key=times.__getitem__)

@@ -6,6 +6,7 @@ arithmetic, so here every product is bound beforehand to views of the weights an
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -49,22 +50,24 @@ class _Vectors:
         self.hidden = torch.zeros(shape.mlp_width, dtype=dtype)
 
 
-def _product(module: nn.Module, x: Tensor, y: Tensor, outputs: slice = slice(None)) -> Action:
-    """`y = module(x)[outputs]`"""
+def _product(model: list[Tensor], module: nn.Module, x: Tensor, y: Tensor, outputs: slice = slice(None)) -> Action:
+    """`y = module(x)[outputs]`. `model` is all of the plain weights."""
     if hasattr(module, "bind_vectors"):
         return module.bind_vectors(x.flatten(), y.flatten(), outputs)  # type: ignore[operator]
     if (weights := plain_weights(module)) is None or weights[0].dtype != x.dtype or not weights[0].is_cpu:
         raise _NotPlainError
     weight, bias = weights
-    return bind(weight.detach()[outputs], None if bias is None else bias.detach()[outputs], x.flatten(), y.flatten())
+    alike = [other[outputs] for other in model if other.shape == weight.shape and other.stride() == weight.stride()]
+    bias = None if bias is None else bias.detach()[outputs]
+    return bind(weight.detach()[outputs], bias, x.flatten(), y.flatten(), alike)
 
 
 class _Layer:
     """A layer's two halves. Each reads the normalised stream `z` and adds to the stream `x`."""
 
-    def __init__(self, layer: StockLayer, vectors: _Vectors) -> None:
+    def __init__(self, layer: StockLayer, vectors: _Vectors, product: Callable[..., Action]) -> None:
         family, attention, mlp, v = layer.family, layer.attention, layer.module.get_submodule("mlp"), vectors
-        self.layer, self.vectors, self.activation = layer, vectors, layer.activation()
+        self.layer, self.vectors, self.activation = layer, vectors, layer.activation(in_place=True)
         if attention.config._attn_implementation != "sdpa" or not layer.plain_mlp:
             raise _NotPlainError
         self.scale_for_attention, self.scale_for_mlp = (
@@ -74,17 +77,17 @@ class _Layer:
         qkv = [getattr(attention, name) for name in family.qkv]
         if len(qkv) == 3:
             self.query, self.key_value = (
-                _product(qkv[0], v.h, v.q),
-                [_product(qkv[1], v.h, v.k), _product(qkv[2], v.h, v.v)],
+                product(qkv[0], v.h, v.q),
+                [product(qkv[1], v.h, v.k), product(qkv[2], v.h, v.v)],
             )
             self.whole = [self.query, *self.key_value]
         else:
-            self.key_value = [_product(qkv[0], v.h, v.qkv[len(v.q) :], slice(v.q.numel(), None))]
-            self.whole = [_product(qkv[0], v.h, v.qkv)]
-        self.output = _product(getattr(attention, family.output), v.mixed, v.update)
+            self.key_value = [product(qkv[0], v.h, v.qkv[len(v.q) :], slice(v.q.numel(), None))]
+            self.whole = [product(qkv[0], v.h, v.qkv)]
+        self.output = product(getattr(attention, family.output), v.mixed, v.update)
         parts = v.halves if len(family.mlp_in) == 2 else [v.inner]
-        self.widen = [_product(getattr(mlp, name), v.h, part) for name, part in zip(family.mlp_in, parts, strict=True)]
-        self.narrow = _product(getattr(mlp, family.mlp_out), v.hidden, v.update)
+        self.widen = [product(getattr(mlp, name), v.h, part) for name, part in zip(family.mlp_in, parts, strict=True)]
+        self.narrow = product(getattr(mlp, family.mlp_out), v.hidden, v.update)
         self.after_attention, self.after_mlp = self._after(family.after_attention), self._after(family.after_mlp)
 
     def _scaling(self, name: str) -> Action:
@@ -181,7 +184,9 @@ class Step:
     def __init__(self, decoder: Any, dtype: torch.dtype) -> None:
         layers = decoder._layers()
         self.vectors = _Vectors(layers[0], dtype, decoder.config.bypass_rank)
-        self.layers = [_Layer(layer, self.vectors) for layer in layers]
+        plain = filter(None, (plain_weights(module) for layer in layers for module in layer.module.modules()))
+        product = partial(_product, [weight.detach() for weight, _ in plain if weight.is_cpu and weight.dtype == dtype])
+        self.layers = [_Layer(layer, self.vectors, product) for layer in layers]
         self.routes = {unit: _Route(decoder.routes[unit.name], self.vectors) for unit in decoder.costs.units}
         self.identity = torch.eye(layers[0].shape.head_dim, dtype=dtype)[:, None]
         self.gated, self.keep_kv = decoder.config.gate != "none", decoder.config.keep_kv

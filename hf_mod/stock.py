@@ -4,9 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.activations import NewGELUActivation
+from transformers.activations import NewGELUActivation, SiLUActivation
 
 from .families import Family, Shape
 from .products import call, is_stock, linear, plain_weights, project
@@ -83,16 +84,21 @@ class StockLayer:
         inner = [project(getattr(mlp, name), h) for name in family.mlp_in]
         if family.gated and len(inner) == 1:
             inner = list(inner[0].chunk(2, -1))
-        hidden = self.activation()(inner[0])
-        update = project(getattr(mlp, family.mlp_out), hidden * inner[1] if family.gated else hidden)
+        # Tensors of ever new sizes get fresh pages, which cost more than the arithmetic on them.
+        ours = not torch.is_grad_enabled() and is_stock(getattr(mlp, family.mlp_in[0]))
+        hidden = self.activation(in_place=ours)(inner[0])
+        if family.gated:
+            hidden = hidden.mul_(inner[1]) if ours and is_stock(getattr(mlp, family.activation)) else hidden * inner[1]
+        update = project(getattr(mlp, family.mlp_out), hidden)
         return self._after(family.after_mlp, getattr(mlp, family.mlp_dropout)(update) if family.mlp_dropout else update)
 
-    def activation(self) -> Callable[[Tensor], Tensor]:
+    def activation(self, in_place: bool) -> Callable[[Tensor], Tensor]:
         module = getattr(self.module.mlp, self.family.activation)
         if not is_stock(module):
             return module
-        # GPT-2's is the same function, spelt out as eight passes over the tensor.
-        return partial(F.gelu, approximate="tanh") if type(module) is NewGELUActivation else module.forward
+        if type(module) is NewGELUActivation:  # GPT-2's: the same function, spelt out as eight passes over the tensor
+            return partial(torch.ops.aten.gelu_.default if in_place else F.gelu, approximate="tanh")
+        return partial(F.silu, inplace=in_place) if type(module) in (SiLUActivation, nn.SiLU) else module.forward
 
     def _after(self, path: str | None, update: Tensor) -> Tensor:
         return update if path is None else call(attrgetter(path)(self.module), update)
