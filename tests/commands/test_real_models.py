@@ -1,0 +1,41 @@
+"""The main job on pretrained models, at small sizes."""
+
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+
+from hf_mod.convert import convert
+from hf_mod.evaluate import evaluate
+from hf_mod.finetune import finetune
+
+pytestmark = pytest.mark.real
+PROMPT = "The capital of France is"
+
+
+def test_distilgpt2_converts_learns_and_writes(tmp_path):
+    name, text = "distilbert/distilgpt2", tmp_path / "text.txt"
+    text.write_text("\n".join(topics.values()), "utf-8")
+    convert(name, tmp_path / "converted", data=text, tokens=2048, budget=0.9, routing={"routed_layers": [2, 3]})
+    finetune(tmp_path / "converted", tmp_path / "tuned", data=text, steps=16, length=128)
+    before, after = (evaluate(tmp_path / each, text, windows=8, length=128) for each in ("converted", "tuned"))
+    assert after["realised_budget"] == pytest.approx(0.9, abs=0.02)
+    assert after["kl"] < before["kl"] < 0.5
+    assert after["perplexity_ratio"] < 1.4
+
+    def write(model, **options):
+        return pipeline("text-generation", model, device="cpu", **options)(PROMPT, max_new_tokens=8, do_sample=False)
+
+    assert write(str(tmp_path / "tuned"), model_kwargs={"budget": 1.0}) == write(name)
+
+
+def test_smollm2_is_its_source_at_budget_one(tmp_path, no_grad):
+    name = "HuggingFaceTB/SmolLM2-135M"
+    assert convert(name, tmp_path / "copied", calibrate=False).dtype == torch.bfloat16
+    ours, theirs = (AutoModelForCausalLM.from_pretrained(n, dtype=torch.float32) for n in (tmp_path / "copied", name))
+    prompt = AutoTokenizer.from_pretrained(tmp_path / "copied")(PROMPT, return_tensors="pt")
+    options = {"max_new_tokens": 8, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    actual, expected = (model.generate(**prompt, **options) for model in (ours, theirs))
+    assert torch.equal(actual.sequences, expected.sequences)
+    torch.testing.assert_close(actual.logits, expected.logits, atol=1e-3, rtol=1e-3)

@@ -1,0 +1,75 @@
+"""The README's examples, word for word. A tiny model stands in a folder that has the real one's name."""
+
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+from types import SimpleNamespace
+
+import pytest
+import tiny
+from accelerate.commands.launch import launch_command_parser
+
+from hf_mod.cli import main
+
+ROOT = Path(__file__).parent.parent
+README = (ROOT / "README.md").read_text("utf-8")
+BLOCKS = re.findall(r"```(sh|python)\n(.*?)```", README, re.DOTALL)
+COMMANDS = [shlex.split(line, comments=True) for kind, code in BLOCKS if kind == "sh" for line in code.splitlines()]
+
+
+@pytest.fixture(autouse=True)
+def newcomer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.save_dense(Path("HuggingFaceTB/SmolLM2-135M"), num_hidden_layers=2)
+    Path("notes.txt").write_text("\n".join(topics.values())[:8000], "utf-8")
+
+
+def run_script(monkeypatch, run, name, arguments):
+    monkeypatch.setattr(sys, "argv", [str(name), *arguments])
+    run(str(name), run_name="__main__")
+
+
+def test_the_commands_and_then_the_python(monkeypatch, capsys):
+    for program, *arguments in COMMANDS:
+        if program == "hf-mod":
+            main(arguments)
+        elif program == "accelerate":  # in this process; the launcher itself is tested with fine-tuning
+            launch = launch_command_parser().parse_args(arguments[1:])
+            assert launch.module
+            run_script(monkeypatch, runpy.run_module, launch.training_script, launch.training_script_args)
+        else:  # the two scripts, and installing, which both do
+            assert [program, *arguments] in [
+                ["python3", "benchmarks/first_run.py"],
+                ["python3", "tests/run.py"],
+                ["source", ".venv/bin/activate"],
+            ]
+    assert "Perplexity ratio" in capsys.readouterr().out
+    exec("\n".join(code for kind, code in BLOCKS if kind == "python"), {})
+    assert capsys.readouterr().out
+
+
+def test_the_first_run_goes_on_from_what_it_has(monkeypatch, capsys):
+    def in_this_process(words):
+        main(words[3:])
+        return SimpleNamespace(returncode=0)
+
+    monkeypatch.setattr(subprocess, "run", in_this_process)
+    for expected in (["convert", "finetune", "eval", "bench", "generate"], ["eval", "bench", "generate"]):
+        run_script(monkeypatch, runpy.run_path, ROOT / "benchmarks/first_run.py", ["--no-install"])
+        assert re.findall(r"^\$ hf-mod (\w+)", capsys.readouterr().out, re.MULTILINE) == expected
+    train, held_out = (Path("runs/first", name).read_text("utf-8") for name in ("train.txt", "held-out.txt"))
+    assert not set(train.split("\n\n")) & set(held_out.split("\n\n")) - {""}
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
