@@ -145,14 +145,14 @@ def routed_model(model: Name | MoDForCausalLM, budget: float | None, device: Any
         routed.train(was_training).config.budget = own_budget
 
 
-def find_tokenizer(model: Name | PreTrainedModel, trust_remote_code: bool = False) -> Any:
+def find_tokenizer(model: Name | PreTrainedModel, trust_remote_code: bool = False, **access: Any) -> Any:
     """The tokenizer that is saved with a model, or None."""
     name = model.name_or_path if isinstance(model, PreTrainedModel) else str(model)
     files = "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"
     if not name or (Path(name).is_dir() and not any((Path(name) / file).exists() for file in files)):
         return None
     with explained(f"the tokenizer of {name}"):
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **access)
 
 
 def load_tokenizer(model: Name | PreTrainedModel, tokenizer: Any = None) -> Any:

@@ -1,11 +1,33 @@
-"""`push_to_hub` for a routed model."""
+"""`push_to_hub` for a routed model, and what it needs to know of loading and saving."""
 
+import json
 import warnings
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 
 class PushingMixin:
     """Goes before `PreTrainedModel` among a model's bases."""
+
+    _revision: str | None = None  # that it was loaded from
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
+        loaded = super().from_pretrained(*args, **kwargs)  # type: ignore[misc]
+        (loaded[0] if isinstance(loaded, tuple) else loaded)._revision = kwargs.get("revision")
+        return loaded
+
+    def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        """A recipe that is in the folder already no longer describes the weights, and is told so."""
+        super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]
+        file = Path(save_directory, "recipe.json")
+        with suppress(FileNotFoundError, ValueError, LookupError, TypeError):  # none, or another tool's
+            recipe = json.loads(file.read_bytes())
+            if recipe["steps"][-1]["command"] != "python":
+                recipe["steps"].append({"command": "python", "settings": {}})
+                file.unlink(missing_ok=True)  # it may be a link into the Hub's cache
+                file.write_text(json.dumps(recipe, indent=2) + "\n", "utf-8")
 
     def push_to_hub(self, repo_id: str, *, tokenizer: Any = None, **options: Any) -> Any:
         """Upload the model with its code, tokenizer and card. Takes the arguments of Transformers' own method.
@@ -21,7 +43,7 @@ class PushingMixin:
                 warnings.warn("Without the hf-mod package, no card, recipe or licence file is pushed.", stacklevel=2)
             else:
                 return push_model(model, repo_id, tokenizer=tokenizer, **options)
-            tokenizer = _saved_tokenizer(model) if tokenizer is None else tokenizer
+            tokenizer = _saved_tokenizer(model, options.get("token")) if tokenizer is None else tokenizer
         commit = super().push_to_hub(repo_id, **options)  # type: ignore[misc]
         if tokenizer is not None:
             revision = commit.pr_revision or options.get("revision")
@@ -29,13 +51,14 @@ class PushingMixin:
         return commit
 
 
-def _saved_tokenizer(model: Any) -> Any:
+def _saved_tokenizer(model: Any, token: Any) -> Any:
     from transformers import AutoTokenizer
     from transformers.utils import cached_file
 
+    name, access = model.name_or_path, {"token": token, "revision": model._revision}
     try:
-        if model.name_or_path and cached_file(model.name_or_path, "tokenizer_config.json"):
-            return AutoTokenizer.from_pretrained(model.name_or_path, config=model.config, trust_remote_code=False)
+        if name and cached_file(name, "tokenizer_config.json", **access):
+            return AutoTokenizer.from_pretrained(name, config=model.config, trust_remote_code=False, **access)
     except (OSError, ValueError):
         pass
     warnings.warn("No tokenizer was found with this model. Pass one as tokenizer=.", stacklevel=3)

@@ -46,9 +46,10 @@ def merge(metadata: dict[str, Any], text: str, earlier: Sequence[str]) -> str:
                 merged[key] = value
         theirs = _MARKER.sub("", body).strip("\n").split("\n")
         changes = _changes(line_marks, theirs, marks) if found else [(len(lines), 0, ["", *theirs])]
+        from_other_cards = list(added.values())
         for place, count, own in changes:
             removed.update(range(place, place + count))
-            if not any(_contains(kept, own) for kept in added.values()):
+            if not any(_contains(kept, own) for kept in from_other_cards):
                 added[place] = _union(added.get(place, []), own)
 
     result = []

@@ -23,8 +23,9 @@ _PICTURE = re.compile(r"""(?:["'<(]|\]:\s+)([^"'<>():\\\n]+?\.(?:png|jpe?g|gif|s
 class Parent:
     """A model's folder or Hub id. Once the Hub fails to answer, only the files that are cached are used."""
 
-    def __init__(self, name: Name) -> None:
+    def __init__(self, name: Name, token: str | bool | None = None, revision: str | None = None) -> None:
         self.name, self._cached_only = str(name), False
+        self.access: dict[str, Any] = {"token": token, "revision": revision}
         self.is_local = os.path.exists(name) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name)
 
     def file(self, name: str, download: bool = True) -> Path | None:
@@ -32,7 +33,7 @@ class Parent:
             return path if self.name and os.path.isfile(path := Path(self.name, name)) else None
         asking = download and not self._cached_only
         try:
-            return Path(hf_hub_download(self.name, name, local_files_only=not asking))
+            return Path(hf_hub_download(self.name, name, local_files_only=not asking, **self.access))
         except RemoteEntryNotFoundError:
             return None
         except (HTTPError, OSError, ValueError):

@@ -18,7 +18,7 @@ from hf_mod.loading import find_tokenizer
 from hf_mod.model_cards.card import dense_parent
 from hf_mod.model_cards.edits import split_card
 from hf_mod.model_cards.inheritance import CARD, Parent, read_card
-from hf_mod.recipe import Step, read_steps, write_steps
+from hf_mod.recipe import FILE, Step, read_steps, write_steps
 
 
 def push_model(
@@ -40,7 +40,7 @@ def push_model(
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
         model.save_pretrained(folder, max_shard_size=max_shard_size or "50GB")
-        tokenizer_at_hand = _add_history(model, folder, tokenizer)
+        tokenizer_at_hand = _add_history(model, folder, tokenizer, token)
         if tokenizer_at_hand is not None:
             tokenizer_at_hand.save_pretrained(folder)
         if tags := [*(model.model_tags or []), *([tags] if isinstance(tags, str) else tags or [])]:
@@ -51,19 +51,20 @@ def push_model(
         return upload(folder, repository, retry, commit_message, commit_description)
 
 
-def _add_history(model: PreTrainedModel, folder: Path, tokenizer: Any) -> Any:
+def _add_history(model: PreTrainedModel, folder: Path, tokenizer: Any, token: str | bool | None) -> Any:
     """Bring the recipe, card and licence from where the model came from. Returns the tokenizer to push."""
     if conversion := getattr(model, "_conversion", None):  # from `convert`, and never saved
         step, location, own_tokenizer = conversion
-        parent = Parent(location)
+        parent = Parent(location, token)
         parent.copy_licences(folder)
         write_steps(folder, [replace(step, origin=parent.metadata()), Step("python", {})])
         return own_tokenizer if tokenizer is None else tokenizer
 
-    parent, source = Parent(model.name_or_path), dense_parent(model.config)
+    parent, source = Parent(model.name_or_path, token, getattr(model, "_revision", None)), dense_parent(model.config)
     found = parent.file("config.json")
     routed = found is not None and json.loads(found.read_bytes()).get("model_type") == model.config.model_type
-    steps = read_steps(parent.name) if routed else []
+    recipe = parent.file(FILE) if routed else None
+    steps = read_steps(recipe.parent) if recipe else []
     if routed:
         parent.copy_card(folder)
     if not steps:
@@ -74,7 +75,7 @@ def _add_history(model: PreTrainedModel, folder: Path, tokenizer: Any) -> Any:
         write_steps(folder, [*steps, Step("python", {})])
     for place in (parent, source):
         if tokenizer is None and (place.file("tokenizer_config.json") or place.file("tokenizer.json")):
-            tokenizer = find_tokenizer(place.name)
+            tokenizer = find_tokenizer(place.name, **place.access)
     return tokenizer
 
 

@@ -29,15 +29,16 @@ def push(
     if hasattr(model, "push_to_hub"):
         raise MoDError("push takes a folder or a Hub id. For a model in memory, call model.push_to_hub(repo_id).")
     repository = Repository(repo_id, private, revision, token)
-    routed_config(model, None)
     if Path(model).is_dir():
         folder = Path(model)
-        checkpoint_files(folder)  # so that no repo is created for a folder that is incomplete
-        repository.open()
     else:
-        repository.open()
+        if token is None:  # the clearest error, and before any download
+            routed_config(model, None)
         with explained(model):
             folder = Path(snapshot_download(str(model), token=token))
+    routed_config(folder, None)
+    checkpoint_files(folder)  # so that no repo is created for a folder that is incomplete
+    repository.open()
     return upload(folder, repository, retry_advice(model, repository))
 
 

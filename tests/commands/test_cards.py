@@ -186,3 +186,16 @@ def test_recording_needs_a_folder_and_spares_a_foreign_recipe(folder, text, tmp_
     (folder / "recipe.json").write_text('{"soup": 1}')
     with pytest.raises(MoDError, match="another tool's"):
         record_evaluation(folder, text)
+
+
+def test_a_note_that_stands_twice_stays_twice(folder):
+    text = (folder / "README.md").read_text()
+    (folder / "README.md").write_text(re.sub("## (Results|Limits)", r"Ask first.\n\n\g<0>", text))
+    write_card(folder)
+    assert card(folder).text.count("Ask first.") == 2
+
+
+def test_saving_over_a_checkpoint_outdates_its_figures(folder):
+    tiny.routed(seed=1).save_pretrained(folder)
+    write_card(folder)
+    assert "Perplexity" not in card(folder).text

@@ -279,3 +279,14 @@ def test_bad_requests_never_reach_the_hub(hub, run, source, folder, tmp_path):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "model-2.safetensors"}}))
     assert "lacks model-2.safetensors" in run("push", folder, REPO).err
     assert not hub.calls
+
+
+def test_a_given_token_and_the_loaded_revision_are_used_to_read(hub, converted, monkeypatch):
+    push(converted, REPO, private=True, revision="tuned")
+    push(converted, "owner/hidden", private=True)
+    monkeypatch.delenv("HF_TOKEN")
+    AutoModelForCausalLM.from_pretrained(REPO, revision="tuned", token=WRITER).push_to_hub("owner/one", token=WRITER)
+    push("owner/hidden", "owner/two", token=WRITER)
+    for repo in ("owner/one", "owner/two"):
+        assert hub.files(repo).keys() == contents(converted).keys()
+        assert "Perplexity" in card(hub, repo).text
