@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -35,8 +34,10 @@ def install(extra: str = "") -> Path:
     if done.exists() and done.read_bytes() == project:
         return PYTHON
     print("Installing into .venv", flush=True)
-    if not PYTHON.exists():
-        venv.create(ROOT / ".venv", with_pip=True)
+    if not PYTHON.exists() or not _succeeds("-m", "pip", "--version"):
+        made = subprocess.run([sys.executable, "-m", "venv", ROOT / ".venv"])
+        if made.returncode:
+            sys.exit("error: Python could not make .venv. On Debian or Ubuntu, install python3-venv.")
     _install_cpu_torch()
     if not _succeeds("-m", "pip", "install", "-q", "--no-compile", "-e", f".[{extra}]" if extra else ".", quiet=False):
         sys.exit("error: pip could not install hf-mod. Its reason is above.")
