@@ -55,10 +55,10 @@ class BudgetTable(FullPrecision):
         if not self.capacities.is_meta:
             self._capacities: list[list[float]] = self.capacities.tolist()
 
-    def forward(self, config: MoDConfig, budget: float | None) -> list[Setting | None]:
-        """A setting for each routed unit, or None where it runs dense."""
-        compiling = torch.compiler.is_compiling()
-        if not compiling:
+    def forward(self, config: MoDConfig, budget: float | None, static: bool = False) -> list[Setting | None]:
+        """A setting for each routed unit, or None where it runs dense. If `static`, nothing waits for the device."""
+        static = torch.compiler.is_compiling() or (static and not self.capacities.is_cpu)
+        if not static:
             self.note_capacities()
         budgets, target = config.budgets, config.target_budget(budget)
         above = min(max(len([known for known in budgets if known < target]), 1), len(budgets) - 1)
@@ -70,13 +70,14 @@ class BudgetTable(FullPrecision):
         # Scores are nearly normal, so a threshold is nearly linear in the normal one, whatever their mean and spread.
         rows = slice(above - 1, above + 1)
         known = normal_threshold(self.capacities[rows])
-        normal, offsets = normal_threshold(torch.tensor(capacities).to(known)), self.thresholds[rows] - known
+        normal = normal_threshold(torch.tensor(capacities).to(known, non_blocking=True))
+        offsets = self.thresholds[rows] - known
         gap = known[1] - known[0]
         share = torch.where(gap.abs() > 1e-3, (normal - known[0]) / gap, weight).clamp(0, 1)
         thresholds = normal + offsets[0].lerp(offsets[1], share)
         return [
             None if runs_dense(config, capacity) else Setting(capacity, threshold)
-            for capacity, threshold in zip(capacities, thresholds if compiling else thresholds.tolist(), strict=True)
+            for capacity, threshold in zip(capacities, thresholds if static else thresholds.tolist(), strict=True)
         ]
 
 

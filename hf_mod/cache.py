@@ -29,6 +29,8 @@ class GrowingLayer(DynamicLayer):
             room is None
             or room[0].shape[2] < used + added
             or room[0].data_ptr() != self.keys.data_ptr()  # beam search has put other tensors in their place
+            or room[1].data_ptr() != self.values.data_ptr()
+            or len(room[0]) != len(key_states)
             or room[0].is_inference() != torch.is_inference_mode_enabled()
         ):
             room = self._room = self._allocate(key_states, used, used + added)
@@ -36,6 +38,11 @@ class GrowingLayer(DynamicLayer):
         room[1].narrow(2, used, added).copy_(value_states)
         self.keys, self.values = room[0].narrow(2, 0, used + added), room[1].narrow(2, 0, used + added)
         return self.keys, self.values
+
+    def __copy__(self) -> "GrowingLayer":
+        twin = object.__new__(type(self))
+        twin.__dict__ = self.__dict__ | {"_room": None}  # two layers must not write into one buffer
+        return twin
 
     def _allocate(self, like: Tensor, used: int, needed: int) -> tuple[Tensor, Tensor]:
         shape = *like.shape[:2], needed + max(min(needed // 8, 16), needed // 32), like.shape[3]

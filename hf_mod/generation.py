@@ -24,6 +24,11 @@ class RoutedGenerationMixin(GenerationMixin):
         elif generation_config.use_cache is not False:
             model_kwargs["cache"] = prepare_cache(self.config, None)
 
+    def _get_candidate_generator(self, *args: Any, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
+        """`budget` is the target's. A draft keeps its own."""
+        for_draft = {name: value for name, value in model_kwargs.items() if name != "budget"}
+        return super()._get_candidate_generator(*args, model_kwargs=for_draft, **kwargs)
+
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
         raise MoDError("Continuous batching and paged caches do not work with routing. Use generate().")
 

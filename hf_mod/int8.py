@@ -99,10 +99,12 @@ class Int8Linear(nn.Module):
 class Int8Embedding(nn.Module):
     """An embedding that is tied to a quantised head."""
 
-    def __init__(self, head: Int8Linear, like: Tensor) -> None:
+    def __init__(self, head: Int8Linear, original: nn.Embedding) -> None:
         super().__init__()
-        self.head, self.like = head, nn.Buffer(like.new_empty(0))  # `like` follows the model's dtype
+        self.head = head
+        self.scale = nn.Buffer(torch.as_tensor(getattr(original, "embed_scale", 1.0)).to(original.weight))  # Gemma's
 
     def forward(self, ids: Tensor) -> Tensor:
         (codes, scales, offsets), group = _fields(self.head.packed), ids // GROUP
-        return (codes[group, :, ids % GROUP] * scales[group, :, 0] + offsets[group, :, 0]).to(self.like.dtype)
+        rows = codes[group, :, ids % GROUP] * scales[group, :, 0] + offsets[group, :, 0]
+        return rows.to(self.scale.dtype) * self.scale

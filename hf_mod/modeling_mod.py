@@ -167,11 +167,11 @@ class MoDModel(MoDPreTrainedModel):
         modules = getattr(self.backbone, self.family.layers)
         return [StockLayer(module, index, self.family, self.costs.shape) for index, module in enumerate(modules)]
 
-    def _settings(self, budget: float | None) -> dict[Unit, Setting]:
+    def _settings(self, budget: float | None, topk: bool = False) -> dict[Unit, Setting]:
         """The units that are routed at this budget."""
         if budget == 1:
             return {}
-        pairs = zip(self.costs.units, self.budget_table(self.config, budget), strict=True)
+        pairs = zip(self.costs.units, self.budget_table(self.config, budget, topk), strict=True)
         return {unit: setting for unit, setting in pairs if setting is not None}
 
     def _units(self, routed: Any) -> Iterator[Unit]:
@@ -209,7 +209,7 @@ class MoDModel(MoDPreTrainedModel):
         if cache is None and not (learning or topk) and (config.use_cache if use_cache is None else use_cache):
             cache = prepare_cache(config, None)
 
-        settings = self._settings(budget)
+        settings = self._settings(budget, topk)
         wants_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
         states: list[Tensor] | None = [] if wants_states else None
         if states is None and not output_routing and (step := lean_step(self, x, batch)) is not None:

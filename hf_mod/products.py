@@ -6,9 +6,10 @@ miss its vector instructions. The alternatives are timed once for each shape, an
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
@@ -82,7 +83,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return fastest(len(x), weight)(x, weight, bias)
+        return fastest(len(x), weight)(x, weight, bias).detach()  # autograd would forbid changing a view in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -152,7 +153,7 @@ _BINDERS: tuple[Callable[..., Callable[[], Any]], ...] = (
 )
 
 
-def bind(weight: Tensor, bias: Tensor | None, x: Tensor, y: Tensor, alike: Sequence[Tensor] = ()) -> Callable[[], Any]:
+def bind(weight: Tensor, bias: Tensor | None, x: Tensor, y: Tensor, alike: Iterable[Tensor] = ()) -> Callable[[], Any]:
     """A function that sets the vector `y` to `weight @ x + bias`, for whatever is in them by then.
 
     Kernels are timed on the weights `alike` in turn. One weight alone would stay in the processor's cache.
@@ -160,8 +161,12 @@ def bind(weight: Tensor, bias: Tensor | None, x: Tensor, y: Tensor, alike: Seque
     if weight.numel() < SMALLEST_TUNED:
         return _BINDERS[0](weight, bias, x, y)
 
+    others: list[Tensor] = []
+
     def trial(binder: Callable[..., Callable[[], Any]]) -> Callable[[], Any]:
-        products = [binder(other, None, x, y) for other in alike[: 1 + TRIAL_BYTES // weight.nbytes] or [weight]]
+        if not others:
+            others.extend(islice(alike, 1 + TRIAL_BYTES // weight.nbytes))
+        products = [binder(other, None, x, y) for other in others or [weight]]
         return lambda: [product() for product in products]
 
     return _choose("bound", weight, _BINDERS, trial)(weight, bias, x, y)

@@ -3,12 +3,10 @@
 import copy
 from typing import Any
 
-from torch import nn
-
 from .errors import MoDError
 from .int8 import Int8Embedding, Int8Linear
 from .modeling_mod import MoDForCausalLM
-from .products import plain_weights
+from .products import is_stock, plain_weights
 
 __all__ = ["quantized"]
 
@@ -33,6 +31,6 @@ def quantized(model: MoDForCausalLM, method: str = "int8") -> MoDForCausalLM:
     if not projections:
         raise MoDError("This model is quantised already.")
     embedding = model.get_input_embeddings()
-    if type(embedding) is nn.Embedding and embedding.weight is model.lm_head.weight:
-        replacements[id(embedding)] = Int8Embedding(replacements[id(model.lm_head)], embedding.weight)
+    if is_stock(embedding) and embedding.weight is model.lm_head.weight:
+        replacements[id(embedding)] = Int8Embedding(replacements[id(model.lm_head)], embedding)
     return copy.deepcopy(model, replacements).eval()

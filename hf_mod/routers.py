@@ -37,7 +37,7 @@ class Affine(FullPrecision):
         self.initial_std = gain * inputs**-0.5
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.is_autocast_enabled(x.device.type):
+        if not x.is_meta and torch.is_autocast_enabled(x.device.type):
             with torch.autocast(x.device.type, enabled=False):
                 return F.linear(x.to(self.weight.dtype), self.weight, self.bias)
         return F.linear(x.to(self.weight.dtype), self.weight, self.bias)

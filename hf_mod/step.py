@@ -57,7 +57,7 @@ def _product(model: list[Tensor], module: nn.Module, x: Tensor, y: Tensor, outpu
     if (weights := plain_weights(module)) is None or weights[0].dtype != x.dtype or not weights[0].is_cpu:
         raise _NotPlainError
     weight, bias = weights
-    alike = [other[outputs] for other in model if other.shape == weight.shape and other.stride() == weight.stride()]
+    alike = (other[outputs] for other in model if other.shape == weight.shape and other.stride() == weight.stride())
     bias = None if bias is None else bias.detach()[outputs]
     return bind(weight.detach()[outputs], bias, x.flatten(), y.flatten(), alike)
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 import tiny
 import torch
-from transformers import DynamicCache, StaticCache
+from transformers import Cache, DynamicCache, StaticCache
 
 from hf_mod import MoDError
 from hf_mod.cache import cache_bytes
@@ -194,3 +194,13 @@ def test_foreign_caches_are_refused():
         source(ids[:, :1], cache=model(ids).cache)
     with pytest.raises(MoDError, match="later tokens"):
         model(ids, cache=model(ids).cache, routing="topk")
+
+
+@each_preset
+def test_shallow_copies_of_the_layers_branch_apart(preset):
+    model, ids = build(preset=preset), tiny.token_ids(1, 40)
+    cache = model(ids[:, :38]).cache
+    branch = Cache(layers=[copy.copy(layer) for layer in cache.layers])
+    model(ids[:, 38:39], cache=cache)
+    model(ids[:, :1], cache=branch)
+    close(model(ids[:, 39:], cache=cache).logits, model(ids).logits[:, 39:])

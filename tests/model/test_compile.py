@@ -42,3 +42,10 @@ def test_a_compiled_model_follows_its_checkpoint_and_its_budget(tmp_path, no_gra
     for budget in (0.75, 0.5):
         model.set_budget(budget)
         close(compiled(ids, routing="topk").logits, saved(ids, routing="topk", budget=budget).logits)
+
+
+def test_eager_topk_never_reads_a_value_from_the_device():
+    """Tensors on the meta device have no values, so any such read would raise."""
+    model, ids = tiny.routed(preset="paper").train().to("meta"), tiny.token_ids(2, 40).to("meta")
+    model(ids, labels=ids).loss.backward()
+    assert model.model.routes["block_1"].router.weight.grad is not None

@@ -200,3 +200,13 @@ def test_the_hybrid_default_of_gemma_checkpoints_is_no_obstacle():
 def test_topk_cannot_decode():
     with pytest.raises(MoDError, match="later tokens"):
         generate(tiny.routed(preset="paper"), tiny.token_ids(1, 4), routing="topk")
+
+
+@pytest.mark.parametrize("draft", ["stock", "itself"])
+def test_a_budget_in_assisted_decoding_is_the_targets_alone(draft):
+    model, ids, routed = build(), tiny.token_ids(1, 6), []
+    plain = record(model, ids, budget=1.0)[0]
+    model.model.routes["mlp_1"].router.register_forward_hook(lambda *_: routed.append(1))
+    assistant = model if draft == "itself" else tiny.dense(dtype=torch.float64, seed=1)
+    assert torch.equal(record(model, ids, budget=1.0, assistant_model=assistant)[0].sequences, plain.sequences)
+    assert bool(routed) == (draft == "itself")

@@ -126,3 +126,11 @@ def test_a_bound_product_follows_its_vector_and_its_weight(monkeypatch, layout, 
         weight.mul_(0.5)
         product()
         close(y, F.linear(x, weight, bias))
+
+
+@pytest.mark.parametrize("kernel", [pytest.param(products._onednn, marks=needs_onednn), products._rows_by_parts])
+def test_a_product_can_be_changed_in_place_with_gradients_on(monkeypatch, kernel):
+    force(monkeypatch, kernel)
+    x, weight = torch.randn(70, INPUTS), torch.randn(OUTPUTS, INPUTS, requires_grad=True)
+    (gradient,) = torch.autograd.grad(products.linear(x, weight, None).div_(2).sum(), weight)
+    close(gradient, x.sum(0).expand_as(weight) / 2)

@@ -62,8 +62,9 @@ def test_every_path_through_a_layer_gives_its_unpacked_product(has_kernel, biase
         torch.testing.assert_close(y, expected[0, outputs])
 
 
-def test_tied_weights_shrink_too_and_survive_a_cast():
-    model = tiny.wrap(tiny.dense(hidden_size=128, intermediate_size=128, num_hidden_layers=1), bypass_rank=0)
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+def test_tied_weights_shrink_too_and_survive_a_cast(name):
+    model = tiny.wrap(tiny.dense(name, hidden_size=128, intermediate_size=128, vocab_size=2048), bypass_rank=0)
     small = quantized(model)
     assert weight_bytes(small) < 0.35 * weight_bytes(model)
     assert error(small.to(torch.float16)(IDS, budget=1.0).logits, model(IDS, budget=1.0).logits) < 0.1
