@@ -144,6 +144,24 @@ def _one_row_by_parts(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y
 
 
+def _pieces(weight: Tensor, size: int) -> Sequence[Tensor]:
+    """Contiguous pieces of about `size` numbers."""
+    axis = int(weight.stride(1) != 1)
+    return weight.split(max(1, size // weight.shape[1 - axis]), axis)
+
+
+def _in_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For half precision on a processor that has no instructions for it, where the default can be 100 times slower."""
+    pieces, wide = _pieces(weight, 1 << 21), x.float()
+    if weight.stride(1) == 1:
+        y = torch.cat([F.linear(wide, piece.float()) for piece in pieces], 1)
+    else:
+        y = wide.new_zeros(len(x), len(weight))
+        for part, piece in zip(wide.split(pieces[0].shape[1], 1), pieces, strict=True):
+            y.addmm_(part, piece.t().float())
+    return (y if bias is None else y.add_(bias)).to(x.dtype)
+
+
 _KERNELS: tuple[Kernel, ...] = F.linear, _onednn, _rows_by_parts
 _BINDERS: tuple[Callable[..., Callable[[], Any]], ...] = (
     partial(_through, F.linear),
@@ -175,12 +193,15 @@ def bind(weight: Tensor, bias: Tensor | None, x: Tensor, y: Tensor, alike: Itera
 def fastest(rows: int, weight: Tensor) -> Kernel:
     rows = 1 if rows == 1 else 6 if rows <= 12 else 24 if rows <= 64 else 256
     kernels = (*_KERNELS, _one_row_by_parts) if rows == 1 else _KERNELS if rows <= 64 else _KERNELS[:2]
-    return _choose(
-        rows,
-        weight,
-        kernels,
-        lambda kernel: partial(kernel, weight.new_ones(rows, weight.shape[1]), weight.detach(), None),
-    )
+    halved = weight.element_size() == 2 and rows > 1
+
+    def trial(kernel: Kernel) -> Callable[[], Any]:
+        sample = weight.detach()
+        if halved and rows > 64:  # a kernel that lacks the instructions would take minutes over a large weight
+            sample = _pieces(sample, 1 << 19)[0]
+        return partial(kernel, sample.new_ones(rows, sample.shape[1]), sample, None)
+
+    return _choose(rows, weight, (*kernels, _in_float32) if halved else kernels, trial)
 
 
 def _choose(use: object, weight: Tensor, options: Sequence[T], trial: Callable[[T], Callable[[], Any]]) -> T:
@@ -203,6 +224,7 @@ def _race(options: Sequence[T], trial: Callable[[T], Callable[[], Any]]) -> T:
             start = time.perf_counter()
             run()
             times[option] = min(times[option], time.perf_counter() - start)
+        runs = {option: run for option, run in runs.items() if times[option] < 10 * min(times.values())}
         if attempt > 1 and time.perf_counter() > deadline:
             break
     times[options[0]] *= CLEAR_WIN

@@ -134,3 +134,12 @@ def test_a_product_can_be_changed_in_place_with_gradients_on(monkeypatch, kernel
     x, weight = torch.randn(70, INPUTS), torch.randn(OUTPUTS, INPUTS, requires_grad=True)
     (gradient,) = torch.autograd.grad(products.linear(x, weight, None).div_(2).sum(), weight)
     close(gradient, x.sum(0).expand_as(weight) / 2)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_precision_through_float32_in_pieces(transposed, dtype):
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((3, 1500), (1500, 1500), 1500))
+    weight = weight.t() if transposed else weight
+    expected = F.linear(x.float(), weight.float(), bias.float()).to(dtype)
+    torch.testing.assert_close(products._in_float32(x, weight, bias), expected, atol=1e-2, rtol=1e-2)
