@@ -36,8 +36,10 @@ class Parent:
             return Path(hf_hub_download(self.name, name, local_files_only=not asking, **self.access))
         except RemoteEntryNotFoundError:
             return None
-        except (HTTPError, OSError, ValueError):
-            if asking:
+        except (HTTPError, OSError, ValueError) as error:
+            # A mirror answers a plain 404 for a missing file, which the client reports as a failed connection.
+            absent = getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404
+            if asking and not absent:
                 note(f"Could not fetch {name} of {self.name}. Check that the card and the licence files are complete.")
                 self._cached_only = True
             return None

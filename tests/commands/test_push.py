@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from http.server import BaseHTTPRequestHandler
 from types import SimpleNamespace
 
 import pytest
@@ -290,3 +291,12 @@ def test_a_given_token_and_the_loaded_revision_are_used_to_read(hub, converted, 
     for repo in ("owner/one", "owner/two"):
         assert hub.files(repo).keys() == contents(converted).keys()
         assert "Perplexity" in card(hub, repo).text
+
+
+def test_the_licence_is_carried_over_from_a_mirror_that_gives_plain_404s(hub, source, tmp_path, monkeypatch):
+    hub.host("maker/dense", source)
+    hub.files("maker/dense")["README.md"] = b"---\nlicense: mit\n---\n"
+    send = BaseHTTPRequestHandler.send_header
+    monkeypatch.setattr(BaseHTTPRequestHandler, "send_header", lambda *a: a[1] == "X-Error-Code" or send(*a))
+    convert("maker/dense", tmp_path / "out", calibrate=False)
+    assert ModelCard.load(tmp_path / "out" / "README.md").data.license == "mit"
