@@ -34,6 +34,7 @@ class BudgetTable(FullPrecision):
 
     capacities: Tensor
     thresholds: Tensor
+    _last: tuple[object, list[Setting | None]] | None = None
 
     def __init__(self, config: MoDConfig) -> None:
         super().__init__()
@@ -57,9 +58,17 @@ class BudgetTable(FullPrecision):
 
     def forward(self, config: MoDConfig, budget: float | None, static: bool = False) -> list[Setting | None]:
         """A setting for each routed unit, or None where it runs dense. If `static`, nothing waits for the device."""
-        static = torch.compiler.is_compiling() or (static and not self.capacities.is_cpu)
-        if not static:
-            self.note_capacities()
+        if torch.compiler.is_compiling() or (static and not self.capacities.is_cpu):
+            return self._interpolate(config, budget, static=True)
+        self.note_capacities()
+        # Decoding asks the same at every token.
+        asked = budget, config.capacity, config.gate, config.selection, *config.budgets
+        question, last = (asked, self._capacities, self.thresholds.tolist(), self.thresholds.dtype), self._last
+        if last is None or last[0] != question:
+            last = self._last = question, self._interpolate(config, budget, static=False)
+        return list(last[1])
+
+    def _interpolate(self, config: MoDConfig, budget: float | None, static: bool) -> list[Setting | None]:
         budgets, target = config.budgets, config.target_budget(budget)
         above = min(max(len([known for known in budgets if known < target]), 1), len(budgets) - 1)
         weight = min(max((target - budgets[above - 1]) / (budgets[above] - budgets[above - 1]), 0.0), 1.0)

@@ -8,4 +8,8 @@ from pathlib import Path
 if __name__ == "__main__":
     root = Path(__file__).resolve().parent.parent
     python = runpy.run_path(str(root / ".ci" / "install.py"))["install"]("dev")
-    sys.exit(subprocess.run([python, "-m", "pytest", "-q", "-n", "auto", *sys.argv[1:]], cwd=root).returncode)
+    sys.exit(
+        subprocess.run(
+            [python, "-m", "pytest", "-q", "-n", "auto", "--dist", "worksteal", *sys.argv[1:]], cwd=root
+        ).returncode
+    )

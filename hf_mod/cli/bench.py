@@ -23,7 +23,7 @@ def _show(figures: dict[str, Any]) -> None:
             ["  ideal, by FLOPs", "", "", f"{phase['ideal_speedup']:.2f}x"],
             ["  realised budget", "", "", f"{phase['realised_budget']:.3f}"],
         ]
-    for label, key in (("Cache", "cache_bytes"), ("Weights", "weight_bytes"), ("Peak, with weights", "peak_bytes")):
+    for label, key in (("Cache", "cache_bytes"), ("Weights", "weight_bytes"), ("Peak memory", "peak_bytes")):
         if None not in figures[key].values():
             rows.append([label, *(megabytes(figures[key][side]) for side in SIDES)])
     title = (

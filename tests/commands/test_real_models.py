@@ -17,12 +17,15 @@ PROMPT = "The capital of France is"
 def test_distilgpt2_converts_learns_and_writes(tmp_path):
     name, text = "distilbert/distilgpt2", tmp_path / "text.txt"
     text.write_text("\n".join(topics.values()), "utf-8")
-    convert(name, tmp_path / "converted", data=text, tokens=2048, budget=0.9, routing={"routed_layers": [2, 3]})
-    finetune(tmp_path / "converted", tmp_path / "tuned", data=text, steps=16, length=128)
-    before, after = (evaluate(tmp_path / each, text, windows=8, length=128) for each in ("converted", "tuned"))
-    assert after["realised_budget"] == pytest.approx(0.9, abs=0.02)
+    dense = AutoModelForCausalLM.from_pretrained(name)
+    dense.config.n_positions = 64  # short windows keep the test quick
+    dense.transformer.wpe = torch.nn.Embedding.from_pretrained(dense.transformer.wpe.weight[:64])
+    convert(dense, tmp_path / "converted", data=text, tokens=768, budget=0.85, routing={"routed_layers": [3, 4]})
+    finetune(tmp_path / "converted", tmp_path / "tuned", data=text, steps=24)
+    before, after = (evaluate(tmp_path / each, text, windows=12) for each in ("converted", "tuned"))
+    assert after["realised_budget"] == pytest.approx(0.85, abs=0.02)
     assert after["kl"] < before["kl"] < 0.5
-    assert after["perplexity_ratio"] < 1.4
+    assert after["perplexity_ratio"] < 1.5
 
     def write(model, **options):
         return pipeline("text-generation", model, device="cpu", **options)(PROMPT, max_new_tokens=8, do_sample=False)

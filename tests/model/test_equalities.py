@@ -170,7 +170,9 @@ def test_gemma3_ignores_an_attention_soft_cap_as_the_stock_model_does():
 def test_gpt2_upcast_attention(preset):
     ids = tiny.token_ids(5, LENGTH)
     check_batch(tiny.routed("gpt2-upcast", preset, attention="eager"), ids, PADDING)
-    source = tiny.dense("gpt2-upcast", attention="eager", dtype=torch.bfloat16)  # where the upcast shows
+    source = tiny.dense(
+        "gpt2-upcast", activation_function="relu", attention="eager", dtype=torch.bfloat16
+    )  # where the upcast shows
     assert torch.equal(tiny.wrap(source, preset=preset, budget=1.0)(ids).logits, source(ids).logits)
 
 
