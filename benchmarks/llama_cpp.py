@@ -64,14 +64,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a converted Llama")
     parser.add_argument("--data", help="text to run; by default, Python's documentation")
+    parser.add_argument("--budget", type=float, help="by default, the model's")
     parser.add_argument("--runs", type=int, default=5)
     options = parser.parse_args()
     if not (shutil.which("llama-bench") and shutil.which("llama-quantize")):
         sys.exit("error: llama-bench and llama-quantize are not on the PATH.")
-    config = routed_config(options.model, None)
+    config = routed_config(options.model, options.budget)
     if config.text_config.model_type != "llama":
         sys.exit("error: this script writes GGUF files for the Llama architecture only.")
     model = load_model(options.model, "cpu", "float32")
+    model.set_budget(options.budget or config.budget)
     tokenizer = load_tokenizer(options.model)
     warm_up, *passages = _passages(options.data, None, tokenizer, config, PROMPT + NEW + 1, options.runs + 1).split(1)
     pairs = {"F32": model, "Q8_0": quantized(model)}
