@@ -92,6 +92,8 @@ class Tokens:
     def cells(self) -> Tensor:
         """Where these tokens are in [rows * length]."""
         batch = self.batch
+        if batch.cells is None and self.index is not None:
+            return self.index
         every = torch.arange(len(batch.order), device=batch.order.device) if batch.cells is None else batch.cells
         return self.take(every)
 
@@ -108,12 +110,18 @@ class Tokens:
     @property
     def rows(self) -> Tensor | None:
         """The batch row of each line of the grid. None if every row has one."""
-        return None if self.per_row is not None else self._ragged[0]
+        if self.per_row is not None:
+            return None
+        if self.batch.length == 1:  # decoding: each token is a line
+            return None if self.count == self.batch.rows else self.cells
+        return self._ragged[0]
 
     def spread(self, values: Tensor) -> Tensor:
         """[count, ...] -> [lines, longest, ...]"""
         if self.per_row is not None:
             return values.unflatten(0, (self.batch.rows, self.per_row))
+        if self.batch.length == 1:
+            return values[:, None]
         fill = self._ragged[1]
         return values.index_select(0, fill.flatten()).unflatten(0, fill.shape)
 
@@ -126,4 +134,5 @@ class Tokens:
     def key_order(self) -> Tensor:
         """[lines, longest]: each token's order, and -1 where the grid is only filled."""
         order = self.spread(self.take(self.batch.order))
-        return order if self.per_row is not None else order.masked_fill(~self._ragged[2], -1)
+        full = self.per_row is not None or self.batch.length == 1
+        return order if full else order.masked_fill(~self._ragged[2], -1)

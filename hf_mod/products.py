@@ -22,8 +22,8 @@ T = TypeVar("T")
 Kernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # ([rows, in], [out, in], [out]) -> [rows, out]
 
 SMALLEST_TUNED = 1 << 16  # weights
-CLEAR_WIN = 0.85  # of the default's time
-TRIAL_BYTES = 1 << 26
+CLEAR_WIN = 0.9  # of the default's time
+TRIAL_BYTES = 48 << 20  # more than a processor's cache
 _STOCK_PACKAGES = "transformers.models.", "transformers.activations", "transformers.pytorch_utils", "torch.nn.modules."
 _chosen: dict[tuple[Any, ...], Any] = {}
 
@@ -144,6 +144,15 @@ def _one_row_by_parts(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y
 
 
+def _as_columns(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """With the weight on the left, a few tokens need no repacking of it. They go in whole vector registers."""
+    rows = len(x)
+    if spare := -rows % (4 if rows <= 4 else 8):
+        x = torch.constant_pad_nd(x, (0, 0, 0, spare))
+    y = torch.mm(weight, x.t()).t()[:rows].contiguous()
+    return y if bias is None else y.add_(bias)
+
+
 def _pieces(weight: Tensor, size: int) -> Sequence[Tensor]:
     """Contiguous pieces of about `size` numbers."""
     axis = int(weight.stride(1) != 1)
@@ -191,22 +200,28 @@ def bind(weight: Tensor, bias: Tensor | None, x: Tensor, y: Tensor, alike: Itera
 
 
 def fastest(rows: int, weight: Tensor) -> Kernel:
-    rows = 1 if rows == 1 else 6 if rows <= 12 else 24 if rows <= 64 else 256
-    kernels = (*_KERNELS, _one_row_by_parts) if rows == 1 else _KERNELS if rows <= 64 else _KERNELS[:2]
-    halved = weight.element_size() == 2 and rows > 1
+    rows = 1 if rows == 1 else 6 if rows <= 12 else 28 if rows <= 64 else 256
+    if (known := _chosen.get(_key(rows, weight))) is not None:
+        return known
+    kernels = _KERNELS[:2] if rows > 64 else (*_KERNELS, _one_row_by_parts if rows == 1 else _as_columns)
+    samples = [weight.detach()]
+    if weight.element_size() == 2 and rows > 1:
+        kernels = *kernels, _in_float32
+        if rows > 64:  # a kernel that lacks the instructions would take minutes over a large weight
+            samples = [_pieces(samples[0], 1 << 19)[0]]
+    elif 1 < rows <= 64:  # reading the weight is most of the work, so it must not stay in the processor's cache
+        samples += [samples[0].clone() for _ in range(min(TRIAL_BYTES // weight.nbytes, 64))]
+    x = weight.new_ones(rows, samples[0].shape[1])
+    return _choose(rows, weight, kernels, lambda kernel: lambda: [kernel(x, sample, None) for sample in samples])
 
-    def trial(kernel: Kernel) -> Callable[[], Any]:
-        sample = weight.detach()
-        if halved and rows > 64:  # a kernel that lacks the instructions would take minutes over a large weight
-            sample = _pieces(sample, 1 << 19)[0]
-        return partial(kernel, sample.new_ones(rows, sample.shape[1]), sample, None)
 
-    return _choose(rows, weight, (*kernels, _in_float32) if halved else kernels, trial)
+def _key(use: object, weight: Tensor) -> tuple[Any, ...]:
+    return use, weight.shape, weight.stride(), weight.dtype, torch.get_num_threads()
 
 
 def _choose(use: object, weight: Tensor, options: Sequence[T], trial: Callable[[T], Callable[[], Any]]) -> T:
     """The first option, unless another's trial is clearly faster. The answer is kept for all weights like this one."""
-    key = use, weight.shape, weight.stride(), weight.dtype, torch.get_num_threads()
+    key = _key(use, weight)
     if key not in _chosen:
         _chosen[key] = options[0] if weight.dtype == torch.float64 else _race(options, trial)
     return _chosen[key]

@@ -43,6 +43,7 @@ def force(monkeypatch, kernel, parts=2):
     [
         *((products._one_row_by_parts, 1, parts) for parts in (1, 2, 4)),
         *(pytest.param(products._onednn, rows, 1, marks=needs_onednn) for rows in (1, 5, 40, 67)),
+        *((products._as_columns, rows, 1) for rows in (3, 8, 21)),
         *((products._rows_by_parts, rows, parts) for rows, parts in ((1, 2), (5, 1), (40, 4))),
     ],
 )
