@@ -95,6 +95,10 @@ class _Linear(torch.autograd.Function):
         )
 
 
+def _has_gaps(weight: Tensor) -> bool:
+    return not (weight.is_contiguous() or weight.t().is_contiguous())
+
+
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # oneDNN compiles for a millisecond or two at each new shape, and routing gives every unit its own number of rows.
     rows = len(x)
@@ -209,7 +213,7 @@ def fastest(rows: int, weight: Tensor) -> Kernel:
         kernels = *kernels, _in_float32
         if rows > 64:  # a kernel that lacks the instructions would take minutes over a large weight
             samples = [_pieces(samples[0], 1 << 19)[0]]
-    elif 1 < rows <= 64:  # reading the weight is most of the work, so it must not stay in the processor's cache
+    elif 1 < rows <= 64 and not _has_gaps(weight):  # reading it is most of the work, so it must not stay in cache
         samples += [samples[0].clone() for _ in range(min(TRIAL_BYTES // weight.nbytes, 64))]
     x = weight.new_ones(rows, samples[0].shape[1])
     return _choose(rows, weight, kernels, lambda kernel: lambda: [kernel(x, sample, None) for sample in samples])
@@ -223,6 +227,8 @@ def _choose(use: object, weight: Tensor, options: Sequence[T], trial: Callable[[
     """The first option, unless another's trial is clearly faster. The answer is kept for all weights like this one."""
     key = _key(use, weight)
     if key not in _chosen:
+        if _has_gaps(weight):  # a slice of a fused weight, over which oneDNN's reference code would take seconds
+            options = [option for option in options if option not in (_onednn, _BINDERS[1])]
         _chosen[key] = options[0] if weight.dtype == torch.float64 else _race(options, trial)
     return _chosen[key]
 

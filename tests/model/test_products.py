@@ -118,7 +118,7 @@ def test_a_whole_model_on_the_tuned_kernels(monkeypatch, name):
 @pytest.mark.parametrize("binder", [0, pytest.param(1, marks=needs_onednn), 2, 3])
 def test_a_bound_product_follows_its_vector_and_its_weight(monkeypatch, layout, biased, binder):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    monkeypatch.setattr(products, "_race", lambda options, trial: options[binder])
+    monkeypatch.setattr(products, "_race", lambda options, trial: products._BINDERS[binder])
     weight, bias = LAYOUTS[layout](), torch.randn(OUTPUTS) if biased else None
     x, y = torch.zeros(INPUTS), torch.zeros(OUTPUTS)
     product = products.bind(weight, bias, x, y)
@@ -144,3 +144,11 @@ def test_half_precision_through_float32_in_pieces(transposed, dtype):
     weight = weight.t() if transposed else weight
     expected = F.linear(x.float(), weight.float(), bias.float()).to(dtype)
     torch.testing.assert_close(products._in_float32(x, weight, bias), expected, atol=1e-2, rtol=1e-2)
+
+
+def test_onednn_is_not_tried_on_a_weight_with_gaps(monkeypatch):
+    tried = []
+    monkeypatch.setattr(products, "_race", lambda options, trial: tried.append(options) or options[0])
+    for layout in ("conv1d", "sliced conv1d"):
+        products.fastest(100, LAYOUTS[layout]())
+    assert [products._onednn in options for options in tried] == [True, False]
