@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from hf_mod.configuration_mod import MoDConfig
 from hf_mod.convert.calibration import FEWEST_TOKENS, default_tokens
 from hf_mod.convert.calibration import calibrate as fit_routing
-from hf_mod.convert.sampling import sample_windows
+from hf_mod.convert.sampling import sample_windows, spaced
 from hf_mod.convert.source import Source, attach_routing
 from hf_mod.convert.writing import backbone_tensors, fresh_routing_state, routing_state, write_checkpoint
 from hf_mod.data import Data, Windows, check_data
@@ -197,12 +197,6 @@ def calibration_windows(
     used = spaced(range(len(text)), count)
     spare = spaced(sorted(set(range(len(text))) - set(used)), CHECK_WINDOWS)
     return torch.stack([text[i] for i in used]), torch.stack([text[i] for i in spare]) if spare else None
-
-
-def spaced(items: Any, count: int) -> list[int]:
-    """Up to `count` of the items, evenly spaced."""
-    count = min(count, len(items))
-    return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Calibration text for when the user has none: the dense model writes its own."""
+"""Samples to calibrate on: spread over the user's text, or written by the dense model when there is none."""
 
 from itertools import cycle, islice
 from typing import Any
@@ -87,3 +87,9 @@ def draw(probabilities: Tensor, generator: torch.Generator) -> Tensor:
     """One index for each row, [rows, 1]. Much faster than `multinomial`, which draws a number for every entry."""
     draws = torch.rand(len(probabilities), 1, generator=generator).to(probabilities.device)
     return torch.searchsorted(probabilities.cumsum(-1), draws).clamp(max=probabilities.shape[-1] - 1)
+
+
+def spaced(items: Any, count: int) -> list[int]:
+    """Up to `count` of the items, evenly spaced."""
+    count = min(count, len(items))
+    return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]

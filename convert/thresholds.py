@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hf_mod.budgets import Setting, even_capacities, runs_dense
 from hf_mod.convert.allocation import shifted
+from hf_mod.convert.sampling import spaced
 from hf_mod.convert.stream import Stream
 from hf_mod.modeling_mod import MoDModel
 from hf_mod.progress import progress
@@ -44,8 +45,7 @@ def fill_table(decoder: MoDModel, windows: Tensor, capacities: Tensor, own: Pass
     with progress("Setting thresholds", len(rows)) as advance:
         own = own or _route(decoder, windows, rows[target], target < 1)
         # Windows differ in how much they skip. Picked evenly from the least to the most, a few stand for them all.
-        count = min(len(windows), OTHER_BUDGET_WINDOWS)
-        few = windows[own.saved.argsort(stable=True)[(2 * torch.arange(count) + 1) * len(windows) // (2 * count)]]
+        few = windows[spaced(own.saved.argsort(stable=True).tolist(), OTHER_BUDGET_WINDOWS)]
         thresholds = []
         for budget, row in rows.items():
             thresholds.append((own if budget == target else _route(decoder, few, row, budget < 1)).thresholds)

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from itertools import count
 
 import torch
 from accelerate import Accelerator
@@ -23,7 +22,7 @@ PRICE_GAIN = 2.0  # how far the price of FLOPs moves in a step, for each unit of
 def shuffled(indices: Sequence[int], seed: int) -> Iterator[int]:
     """The indices without end, in a new order for each pass."""
     generator = torch.Generator().manual_seed(seed)
-    for _ in count():
+    while True:
         yield from (indices[i] for i in torch.randperm(len(indices), generator=generator).tolist())
 
 

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from hf_mod.configuration_mod import MoDConfig
 from hf_mod.convert.calibration import FEWEST_TOKENS, calibrate
-from hf_mod.convert.conversion import CHECK_WINDOWS, calibration_windows, check_text, spaced
-from hf_mod.convert.sampling import sample_windows
+from hf_mod.convert.conversion import CHECK_WINDOWS, calibration_windows, check_text
+from hf_mod.convert.sampling import sample_windows, spaced
 from hf_mod.convert.stored import stored_tensors
 from hf_mod.convert.thresholds import recalibrate
 from hf_mod.convert.writing import routing_state, write_checkpoint

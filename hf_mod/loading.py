@@ -21,6 +21,7 @@ from .progress import note
 
 Name = str | os.PathLike[str]  # a folder or a Hub id
 
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -84,7 +85,7 @@ def read_config(name: Name) -> dict[str, Any]:
         raise MoDError(f"{name} is a file. Give the model's folder, or its Hub id.")
     if path.is_dir() and not (path / "config.json").is_file():
         raise MoDError(f"{name} has no config.json, so it is not a Transformers model folder.")
-    if not path.is_dir() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(name)):
+    if not path.is_dir() and not HUB_ID.fullmatch(str(name)):
         raise MoDError(f"There is no folder {name}. Give a model's folder, or its Hub id.")
     with explained(name):
         try:
@@ -171,6 +172,11 @@ def window_length(config: PreTrainedConfig, length: int | None = None) -> int:
     return length or min(CONTEXT, limit)
 
 
+def check_vocabulary(highest_id: int, config: PreTrainedConfig) -> None:
+    if highest_id >= config.vocab_size:
+        raise MoDError(f"The tokenizer gives ids past the model's {config.vocab_size}. Is it this model's tokenizer?")
+
+
 def load_windows(
     data: Data, column: str | None, tokenizer: Any, config: PreTrainedConfig, length: int, fewest: int = 0
 ) -> Windows:
@@ -180,6 +186,5 @@ def load_windows(
     if tokens.truncated:
         note(f"Using the first {len(tokens):,} tokens of the data.")
     windows = tokens.windows(length)
-    if int(tokens.ids.max()) >= config.vocab_size:
-        raise MoDError(f"The tokenizer gives ids past the model's {config.vocab_size}. Is it this model's tokenizer?")
+    check_vocabulary(int(tokens.ids.max()), config)
     return windows

@@ -50,7 +50,7 @@ def write_steps(folder: Path, steps: list[Step]) -> None:
 
 def record(folder: Path, step: Step, parent: Name | None) -> None:
     """Note that `step` made the checkpoint in `folder` from the model `parent`."""
-    earlier = [] if parent is None or step.command == "convert" else read_steps(parent)
+    earlier = [] if parent is None else read_steps(parent)
     write_steps(folder, [*earlier, step])
 
 

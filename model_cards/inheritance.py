@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HTTPError, RemoteEntryNotFoundError
 
-from hf_mod.loading import Name
+from hf_mod.loading import HUB_ID, Name
 from hf_mod.model_cards.edits import split_card
 from hf_mod.progress import note
 
@@ -26,7 +26,7 @@ class Parent:
     def __init__(self, name: Name, token: str | bool | None = None, revision: str | None = None) -> None:
         self.name, self._cached_only = str(name), False
         self.access: dict[str, Any] = {"token": token, "revision": revision}
-        self.is_local = os.path.exists(name) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name)
+        self.is_local = os.path.exists(name) or not HUB_ID.fullmatch(self.name)
 
     def file(self, name: str, download: bool = True) -> Path | None:
         if self.is_local:

@@ -6,7 +6,7 @@ from typing import Any
 
 from hf_mod.data.decode import open_text
 from hf_mod.errors import MoDError
-from hf_mod.loading import Name, dtype_name, load_tokenizer, public_name, routed_config, routed_model
+from hf_mod.loading import Name, check_vocabulary, dtype_name, load_tokenizer, public_name, routed_config, routed_model
 from hf_mod.modeling_mod import MoDForCausalLM
 from hf_mod.progress import note, track
 
@@ -50,8 +50,7 @@ def routes(
         config.check_budget(budget)
     tokens, pieces = split(text, load_tokenizer(model, tokenizer), min(MOST_TOKENS, config.max_position_embeddings))
     ids = [token.id for token in tokens]
-    if max(ids) >= config.vocab_size:
-        raise MoDError(f"The tokenizer gives ids past the model's {config.vocab_size}. Is it this model's tokenizer?")
+    check_vocabulary(max(ids), config)
 
     with routed_model(model, budget, device, dtype) as routed:
         own, stops = slider_stops(routed)
