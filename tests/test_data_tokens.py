@@ -1,15 +1,19 @@
 """Tokenising, joining and windowing."""
 
+import errno
 import json
 import tempfile
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from hf_mod.data import Tokens, load_tokens, pieces
+from hf_mod.data import Tokens, load_tokens, pieces, store
 from hf_mod.errors import MoDError
 
 BOS, EOS, A, B, C, USER, ASSISTANT = range(7)
@@ -52,6 +56,47 @@ def test_limit(jsonl, limit, truncated):
     assert (tokens.ids.tolist(), tokens.truncated) == ([A, B, EOS, C][:limit], truncated)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "limit", "expected"),
+    [
+        ((20, 20), 8, "aaa.bbbb"),
+        ((20, 2), 8, "aaaaa.bb"),
+        ((1, 20), 8, "a.bbbbbb"),
+        ((20, 1, 20), 11, "aaaa.b.cccc"),
+        ((3, 4), 8, "aaa.bbbb"),
+        ((20, 20, 20), 2, "ab"),
+    ],
+)
+def test_sources_share_the_limit(tmp_path, sizes, limit, expected):
+    for word, size in zip("abc", sizes, strict=False):
+        (tmp_path / word).write_text(f"{word} " * size)
+    tokens = load_tokens(sorted(tmp_path.iterdir()), words(), limit=limit)
+    assert "".join("?.abc"[token] for token in tokens.ids) == expected
+    assert tokens.truncated == (sum(sizes) + len(sizes) - 1 > limit)
+
+
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=6), st.integers(1, 100))
+def test_shares_fill_the_limit_evenly_and_never_grow(sizes, limit):
+    shares = store._shares(sizes, limit)
+    assert sum(shares) == min(limit, sum(sizes))
+    for index, (size, share) in enumerate(zip(sizes, shares, strict=True)):
+        assert share == size or max(shares) - 1 <= share < size
+        assert share <= store._shares([*sizes[:index], limit], limit)[-1]
+
+
+def test_an_answer_cut_by_the_limit_is_not_taught_to_end(jsonl):
+    path = jsonl({"prompt": "a", "completion": "b " * 9})
+    (example,) = load_tokens([path, path], words(), limit=8).packed(10)
+    assert example.ids[example.real].tolist() == [A, B, B, EOS, A, B, B, B]
+    assert example.ids[example.targets].tolist() == [B] * 5
+
+
+def test_a_full_disk_is_named(jsonl, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    with pytest.raises(MoDError, match=r"No space left.*TMPDIR"):
+        load_tokens(jsonl("a b"), words())
+
+
 def test_reading_stops_at_the_limit(jsonl):
     assert len(load_tokens(jsonl(*["a"] * 3000, 404), words(), limit=10)) == 10
 
@@ -61,6 +106,7 @@ def test_ids_are_mapped_from_a_file_without_a_name(jsonl, tmp_path, monkeypatch)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "spill"))
     tokens = load_tokens(jsonl("a b"), words())
     assert isinstance(tokens.ids, np.memmap)
+    assert isinstance(tokens.marks, np.memmap)
     assert list((tmp_path / "spill").iterdir()) == []
 
 

@@ -53,6 +53,14 @@ def choose_columns(sample: Sequence[Mapping[str, Any]], column: str | None, sour
     raise MoDError(f'{source} has no "{missing}" column. It has: {listed(names)}. Choose with --column.')
 
 
+def prompt_columns(chosen: Sequence[str]) -> Sequence[str]:
+    """The chosen columns that come before the completion. Empty if they are all plain text."""
+    for index, name in enumerate(chosen):
+        if name in _REPLIES:
+            return chosen[:index]
+    return chosen[:-1] if any(name in _PROMPTS for name in chosen[:-1]) else []
+
+
 def listed(names: Iterable[str]) -> str:
     """Column names for a message of one line."""
     return ", ".join(" ".join(name.split())[:40] for name in list(names)[:30])

@@ -24,15 +24,16 @@ _ADVICE = {
 
 def check_data(data: Data, *, column: str | None = None) -> None:
     """Raise a `MoDError` unless every source exists and can be read as far as its first document."""
-    for documents in _open_sources(data, column):
+    for documents in open_sources(data, column):
         next(documents)
 
 
 def read_documents(data: Data, column: str | None) -> Iterator[Piece]:
-    return chain.from_iterable(_open_sources(data, column))
+    return chain.from_iterable(open_sources(data, column))
 
 
-def _open_sources(data: Data, column: str | None) -> list[Iterator[Piece]]:
+def open_sources(data: Data, column: str | None) -> list[Iterator[Piece]]:
+    """The documents of each source, read on demand."""
     # All paths are looked up before anything is read, so that a typo never waits for the network.
     return [
         _not_empty(

@@ -15,6 +15,7 @@ _BOUNDARIES = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\S\n(?=\S)"
 class Text(NamedTuple):
     text: str
     context: str = ""  # the end of the previous piece; empty at the start of a document
+    prompt: int | None = None  # how many characters of `text` come before the completion; None for plain text
 
 
 class Chat(NamedTuple):
@@ -24,14 +25,15 @@ class Chat(NamedTuple):
 
 
 Piece = Text | Chat
+Span = tuple[int, int]  # of characters
 
 
-def cut(stream: TextIO) -> Iterator[Text]:
+def cut(stream: TextIO, prompt: int | None = None) -> Iterator[Text]:
     """One document: whole if it is short enough, and nothing if it is blank."""
     text = stream.read(WHOLE_CHARS + 1)
     if len(text) <= WHOLE_CHARS:
         if text.strip():
-            yield Text(text)
+            yield Text(text, prompt=prompt)
         return
     context = ""
     while text:
@@ -39,7 +41,8 @@ def cut(stream: TextIO) -> Iterator[Text]:
         if end > PIECE_CHARS:
             matches = (boundary.match(text, 0, PIECE_CHARS) for boundary in _BOUNDARIES)
             end = next((match.end() for match in matches if match), PIECE_CHARS)
-        yield Text(text[:end], context)
+        yield Text(text[:end], context, prompt and min(prompt, end))
+        prompt = prompt and max(0, prompt - end)
         context, text = text[:end][-CONTEXT_CHARS:], text[end:]
         if len(text) <= PIECE_CHARS:
             text += stream.read(PIECE_CHARS + 1)

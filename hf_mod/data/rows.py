@@ -10,7 +10,7 @@ from typing import Any
 
 from hf_mod.errors import MoDError
 
-from .columns import CHATS, choose_columns, is_chat, listed, normal
+from .columns import CHATS, choose_columns, is_chat, listed, normal, prompt_columns
 from .pieces import Chat, Piece, cut
 
 SAMPLE_ROWS = 100
@@ -27,6 +27,7 @@ def row_documents(rows: Iterable[Row], column: str | None, source: str) -> Itera
     if not sample:
         return
     chosen = choose_columns([row for _, row in sample], column, source)
+    prompts = prompt_columns(chosen)
     usual = {name for _, row in sample if any(normal(name) in chosen for name in row) for name in row}
     for where, row in chain(sample, rows):
         cells = {normal(name): cell for name, cell in row.items()}
@@ -37,10 +38,12 @@ def row_documents(rows: Iterable[Row], column: str | None, source: str) -> Itera
             raise MoDError(
                 f'{where} has no "{chosen[0]}" column. It has: {listed(row)}. Give every row the same columns.'
             )
-        parts = [_content(cells[name], name, where) for name in chosen if not _is_blank(cells.get(name))]
+        filled = [name for name in chosen if not _is_blank(cells.get(name))]
+        parts = [_content(cells[name], name, where) for name in filled]
         texts = [part for part in parts if isinstance(part, str)]
         if len(texts) == len(parts):
-            yield from cut(io.StringIO("\n".join(texts)))
+            prompt = sum(len(text) + 1 for name, text in zip(filled, texts, strict=True) if name in prompts)
+            yield from cut(io.StringIO("\n".join(texts)), prompt if prompts else None)
         elif texts:
             raise MoDError(f"{where} mixes plain text and chat messages. Choose one kind with --column.")
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ import numpy as np
 import torch
 
 from hf_mod.errors import MoDError
+
+from .packing import Packed
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +21,8 @@ class Tokens:
     ids: np.ndarray
     bos: int | None = None  # opens every window; None for tokenizers that prepend nothing
     truncated: bool = False  # the data goes on past these ids
+    marks: np.ndarray | None = None  # the flags of each id; None for one document of plain text
+    closing: tuple[int, ...] = ()  # ends the last answer; not in `ids`, where separators lie only between documents
 
     @classmethod
     def from_ids(cls, ids: Sequence[int] | np.ndarray | torch.Tensor, *, bos: int | None = None) -> Tokens:
@@ -28,11 +33,26 @@ class Tokens:
 
     def windows(self, length: int) -> Windows:
         """Consecutive windows without the partial tail. Text shorter than `length` gives one shorter window."""
+        self._check(length)
+        return Windows(self, length)
+
+    def packed(self, length: int, *, apart: bool = True, answers_only: bool = True) -> Packed:
+        """Windows with their positions, padding and targets.
+
+        Args:
+            length: Tokens in a window.
+            apart: Restart the positions with each document, and pad rather than split one that fits a window.
+                Otherwise the windows are those of `windows`, and each counts as one document.
+            answers_only: Predict completions, assistant turns and plain text, but no prompts.
+        """
+        self._check(length)
+        return Packed(self, length, apart=apart, answers_only=answers_only)
+
+    def _check(self, length: int) -> None:
         if length < 2:
             raise MoDError(f"A window needs at least 2 tokens, not {length}. Choose a longer one.")
         if len(self) < 2:
             raise MoDError(f"There is too little text: it has {len(self)} of the 2 tokens needed at least. Give more.")
-        return Windows(self, length)
 
 
 class Windows:
@@ -42,7 +62,7 @@ class Windows:
         self._ids = np.asarray(tokens.ids)
         self._prefix = [] if tokens.bos is None else [tokens.bos]
         self._step = length - len(self._prefix)
-        self._starts: list[int] = []
+        self._starts = array("q")
         start = 0
         while start < len(self._ids):
             # Where BOS is also EOS (OPT), a separator at the start of a window would double it.
@@ -64,6 +84,10 @@ class Windows:
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         return (self[index] for index in range(len(self)))
+
+    def ranges(self) -> Iterator[tuple[int, int]]:
+        """Where each window starts and ends in the ids."""
+        return ((start, min(start + self._step, len(self._ids))) for start in self._starts)
 
     def evenly(self, count: int) -> torch.Tensor:
         """Up to `count` evenly spaced windows: [n, length]."""
