@@ -1,73 +1,96 @@
 """Rows from JSON and JSON Lines. The content tells which it is, since either goes by either suffix."""
 
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from hf_mod.errors import MoDError
 
 from .columns import is_chat, known_columns
 from .decode import open_text, suffix
+from .json_scanner import DECODER, GAP, Scanner, invalid_json
 from .rows import Row
 
-_DECODER = json.JSONDecoder(strict=False)  # allows raw tabs inside strings
-_GAP = re.compile(r"[\s,\ufeff\x1a]*")  # joined files leave a BOM between values
+LINE_CHARS = 1 << 20  # a longer first line may be the whole file
+HEAD_ITEMS = 8  # enough to tell a list of messages from a list of rows
 
 
 def json_rows(path: Path, column: str | None) -> Iterator[Row]:
     with open_text(path) as stream:
-        lines = ((number, line) for number, line in enumerate(stream, 1) if line.strip())
-        head = list(islice(lines, 2))
-        if len(head) == 2 and _one_per_line(head[0][1], path):
-            for number, line in chain(head, lines):
-                yield from (_row(value, where) for where, value in _values(line.rstrip(), path, number))
-            return
+        by_line = _one_per_line(stream, path)
         stream.seek(0)
-        for where, value in _values(stream.read(), path, 1):
-            items = _items(value, column)
-            if items is None:
-                yield _row(value, where)
-            else:
-                yield from (_row(item, f"{path}, item {number}") for number, item in enumerate(items, 1))
+        if by_line:
+            for number, line in enumerate(stream, 1):
+                yield from (_row(value, f"{path}, line {number}") for value in _values(line.rstrip(), path, number))
+            return
+        with open_text(path) as second:
+            yield from _scanned_rows(Scanner(stream, path), Scanner(second, path), path, column)
 
 
-def _one_per_line(first: str, path: Path) -> bool:
+def _one_per_line(stream: TextIO, path: Path) -> bool:
+    head = list(islice(filter(str.strip, iter(lambda: stream.readline(LINE_CHARS), "")), 2))
+    if len(head) < 2 or not head[0].endswith("\n"):
+        return False
+    first = head[0]
     try:
-        _DECODER.decode(first)
+        DECODER.decode(first)
     except ValueError:
         return suffix(path) != ".json" and first.strip() != "{" and not first.lstrip().startswith("[")
     return True
 
 
-def _values(text: str, path: Path, line: int) -> Iterator[tuple[str, Any]]:
-    """Every top-level value of a text that starts at `line`."""
-    first, start, end = line, 0, 0
-    while (gap := _GAP.match(text, end)) and gap.end() < len(text):
-        line += text.count("\n", start, gap.end())
-        start = gap.end()
+def _values(text: str, path: Path, line: int) -> Iterator[Any]:
+    """Every value on one line."""
+    end = 0
+    while (gap := GAP.match(text, end)) and gap.end() < len(text):
         try:
-            value, end = _DECODER.raw_decode(text, start)
+            value, end = DECODER.raw_decode(text, gap.end())
         except json.JSONDecodeError as error:
-            raise MoDError(
-                f"{path}, line {first + error.lineno - 1} is not valid JSON "
-                f"({error.msg.removesuffix(' at')} at column {error.colno}). Fix or remove that line."
-            ) from error
-        yield f"{path}, line {line}", value
+            raise invalid_json(path, line, error.colno, error.msg) from error
+        yield value
 
 
-def _items(value: Any, column: str | None) -> list[Any] | None:
-    """The rows inside an array, or inside an object that wraps one. None if the value is itself a row."""
-    if isinstance(value, list):
-        return None if is_chat(value) else value
-    if not isinstance(value, dict) or known_columns(value, column):
+def _scanned_rows(scanner: Scanner, scout: Scanner, path: Path, column: str | None) -> Iterator[Row]:
+    """The rows of each top-level value. Whether an object wraps rows shows only at its end, so `scout` goes first."""
+    while opening := scanner.peek(GAP):
+        where = f"{path}, line {scanner.line}"
+        wrapped = None
+        if opening == "{":
+            scout.skip_to(scanner.offset)
+            wrapped = _wrapped_rows(scout, column)
+        if wrapped is not None:
+            scanner.skip_to(wrapped)
+            yield from _numbered(scanner.items(), path)
+            scanner.skip_to(scout.offset)
+        elif opening == "[":
+            items = scanner.items()
+            head = list(islice(items, HEAD_ITEMS))
+            yield from [_row([*head, *items], where)] if is_chat(head) else _numbered(chain(head, items), path)
+        else:
+            yield _row(scanner.value(), where)
+
+
+def _wrapped_rows(scanner: Scanner, column: str | None) -> int | None:
+    """Pass over an object. Returns the offset of the array of rows that it wraps, or None if it is itself a row."""
+    names, arrays = [], []
+    for name in scanner.keys():  # noqa: SIM118
+        names.append(name)
+        if scanner.peek() == "[":
+            offset = scanner.offset
+            arrays.append((offset, [item for index, item in enumerate(scanner.items()) if index < HEAD_ITEMS]))
+        else:
+            scanner.value()
+    if len(names) > 1:  # beside other fields, a list of strings is more likely tags than rows
+        arrays = [(offset, head) for offset, head in arrays if head and isinstance(head[0], dict)]
+    if known_columns(names, column) or len(arrays) != 1 or is_chat(arrays[0][1]):
         return None
-    lists = [cell for cell in value.values() if isinstance(cell, list)]
-    if len(value) > 1:  # beside other fields, a list of strings is more likely tags than rows
-        lists = [cell for cell in lists if cell and isinstance(cell[0], dict)]
-    return _items(lists[0], column) if len(lists) == 1 else None
+    return arrays[0][0]
+
+
+def _numbered(items: Iterable[Any], path: Path) -> Iterator[Row]:
+    return (_row(item, f"{path}, item {number}") for number, item in enumerate(items, 1))
 
 
 def _row(value: Any, where: str) -> Row:
