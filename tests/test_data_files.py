@@ -74,6 +74,9 @@ def test_first_accent_comes_late(read, monkeypatch):
         ("a.json", json.dumps(TEXTS, indent=1)),
         ("a.json", json.dumps({"version": "one", "tags": ["x"], "data": ROWS}, indent=1)),
         ("a.json", JSONL),
+        ("a.json", f"```json\n{json.dumps(ROWS, indent=1)}\n```\n"),
+        ("a.json", f"// exported today\n{json.dumps(ROWS)}\n"),
+        ("a.jsonl", f"```jsonl\n# exported today\n{JSONL}```\n"),
         ("a.jsonl", json.dumps(ROWS, indent=1)),
         ("a.jsonl", "\n".join(json.dumps(row, indent=1) for row in ROWS)),
         ("a.jsonl", '\n{"id": 9, "text": null}\n{"id": 8}\n{"text": NaN}\n{}\nnull\n' + JSONL),
@@ -132,6 +135,13 @@ def test_columns(read, row, column, expected):
     assert read("a.jsonl", json.dumps(row), column) == [expected]
 
 
+@pytest.mark.parametrize(
+    "role", ["Assistant", " assistant: ", "assistant.", "ａｓｓｉｓｔａｎｔ", "model", "Bot", "AI"]
+)
+def test_names_for_the_assistant(read, role):
+    assert read("a.json", json.dumps([MESSAGES[0], {"role": role, "content": "Hello"}])) == [MESSAGES]
+
+
 def test_sharegpt(read):
     (chat,) = read("a.json", '{"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]}')
     assert [(message["role"], message["content"]) for message in chat] == [("user", "Hi"), ("assistant", "Yo")]
@@ -155,6 +165,8 @@ def test_sharegpt(read):
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', ", line 3 is not valid JSON"),
         ("a.jsonl", '{"text": "a"\n{"text": "b"}\n', ", line 1 is not valid JSON"),
         ("a.json", '[\n{"text": "a"},\n{"text" "b"}]', ", line 3 is not valid JSON"),
+        ("a.json", '{"prompt": ["a", "b"], "answer": ["c", "d"]}', ", line 1 holds whole columns"),
+        ("a.json", '{"text": {"0": "a", "1": "b"}}', ", line 1 holds whole columns"),
         ("a.json", '["a", 2]', ", item 2 is neither an object nor a string"),
         ("a.jsonl", '{"a": "x", "b": "y"}', ' has no "text" column. It has: a, b. Choose with --column.'),
         ("a.jsonl", '{"text": "a"}\n{"txt": "b"}', ', line 2 has no "text" column. It has: txt.'),

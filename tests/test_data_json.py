@@ -51,7 +51,9 @@ def test_a_file_cut_between_rows(tmp_path, end):
 
 def test_values_after_a_wrapper_are_read(tmp_path, monkeypatch):
     monkeypatch.setattr(json_scanner, "BLOCK_CHARS", 5)
-    (tmp_path / "a.json").write_text('{"data": [{"text": "a"},], "page": 1} ["b"] {"data": ["c"]} {"text": "d"}')
+    (tmp_path / "a.json").write_text(
+        '{"data": [{"text": "a"},], "page": 1} ["b"] // a comment of some length\n {"data": ["c"]} {"text": "d"}'
+    )
     assert [piece.text for piece in read_documents(tmp_path / "a.json", None)] == ["a", "b", "c", "d"]
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -30,7 +30,8 @@ def json_rows(path: Path, column: str | None) -> Iterator[Row]:
 
 
 def _one_per_line(stream: TextIO, path: Path) -> bool:
-    head = list(islice(filter(str.strip, iter(lambda: stream.readline(LINE_CHARS), "")), 2))
+    lines = iter(lambda: stream.readline(LINE_CHARS), "")
+    head = list(islice(filterfalse(GAP.fullmatch, lines), 2))
     if len(head) < 2 or not head[0].endswith("\n"):
         return False
     first = head[0]

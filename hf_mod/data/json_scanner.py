@@ -16,7 +16,8 @@ BLOCK_CHARS = 1 << 18
 MARGIN_CHARS = 16  # this near the buffer's end, a number, a literal or an escape may be cut short
 
 DECODER = json.JSONDecoder(strict=False)  # allows raw tabs inside strings
-GAP = re.compile(r"[\s,\ufeff\x1a]*")  # between top-level values; joined files leave a BOM there
+# Between top-level values: the BOM that joined files leave, the fence around pasted JSON, and comments.
+GAP = re.compile(r"(?:[\s,\ufeff\x1a]+|```\w*|(?://|#).*)*+")
 _SPACE = re.compile(r"\s*")
 
 
@@ -38,10 +39,10 @@ class Scanner:
     def peek(self, skip: re.Pattern[str] = _SPACE) -> str:
         """Move past space, and return the next character. It is empty at the end of the file."""
         while True:
-            if space := skip.match(self._buffer, self._at):
-                self._move(space.end())
-            if self._at < len(self._buffer) or not self._read():
-                return self._buffer[self._at : self._at + 1]
+            end = space.end() if (space := skip.match(self._buffer, self._at)) else self._at
+            if end + MARGIN_CHARS <= len(self._buffer) or not self._read():
+                self._move(end)
+                return self._buffer[end : end + 1]
 
     def skip_to(self, offset: int) -> None:
         while self.offset < offset and (self._at < len(self._buffer) or self._read()):

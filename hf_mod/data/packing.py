@@ -40,6 +40,7 @@ class Packed:
         plain = np.broadcast_to(np.uint8(ANSWER), len(tokens))
         self._marks = plain if tokens.marks is None else np.asarray(tokens.marks)
         self._closing = np.array(tokens.closing if apart else (), dtype=np.int64)
+        ranges: Iterator[tuple[int, int]]
         if apart:
             ranges = (each for each in self._pack() if self._arrays(*each)[2].any())
         else:

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
@@ -17,7 +18,7 @@ SAMPLE_ROWS = 100
 
 Row = tuple[str, dict[str, Any]]  # where it is, for messages, and its cells
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai"), "assistant")
 
 
 def row_documents(rows: Iterable[Row], column: str | None, source: str) -> Iterator[Piece]:
@@ -39,6 +40,11 @@ def row_documents(rows: Iterable[Row], column: str | None, source: str) -> Itera
                 f'{where} has no "{chosen[0]}" column. It has: {listed(row)}. Give every row the same columns.'
             )
         filled = [name for name in chosen if not _is_blank(cells.get(name))]
+        if _holds_table([cells[name] for name in filled]):
+            raise MoDError(
+                f'{where} holds whole columns, with many values under "{filled[0]}". Write one object for each row, '
+                'as pandas does with orient="records".'
+            )
         parts = [_content(cells[name], name, where) for name in filled]
         texts = [part for part in parts if isinstance(part, str)]
         if len(texts) == len(parts):
@@ -58,6 +64,13 @@ def _is_blank(cell: Any) -> bool:
     if isinstance(cell, float):
         return math.isnan(cell)  # pandas writes NaN for a missing string
     return cell is None or (isinstance(cell, list | dict) and not cell)
+
+
+def _holds_table(cells: list[Any]) -> bool:
+    """Whether the cells are a table stored by column: equally long lists of strings, or pandas' maps of row numbers."""
+    if len(cells) > 1 and all(isinstance(cell, list) and isinstance(cell[0], str) for cell in cells):
+        return all(len(cell) == len(cells[0]) > 1 for cell in cells)
+    return any(isinstance(cell, dict) and all(str(key).isdigit() for key in cell) for cell in cells)
 
 
 def _content(cell: Any, name: str, where: str) -> str | list[dict[str, Any]]:
@@ -84,7 +97,8 @@ def _message(item: Any, where: str) -> dict[str, Any]:
     has_content = role and ("tool_calls" in fields or not {"content", "value"}.isdisjoint(map(normal, item)))
     if not has_content or not isinstance(content, str | int | float):
         raise MoDError(f'{where} has a message without a "role" and a text "content". Fix or remove it.')
-    return fields | {"role": _SHAREGPT_ROLES.get(normal(role), normal(role)), "content": _clean(str(content))}
+    role = normal(unicodedata.normalize("NFKC", str(role))).rstrip(".:")  # the role decides what is an answer
+    return fields | {"role": _ROLES.get(role, role), "content": _clean(str(content))}
 
 
 def _parsed(cell: Any) -> Any:
