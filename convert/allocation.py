@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,9 +42,11 @@ def by_damage(config: MoDConfig, log_damage: Tensor) -> Tensor:
     return torch.stack([_spend(config, budget, capacities) for budget in config.budgets])
 
 
-def shifted(config: MoDConfig, before: Tensor, expected: Tensor, learned: Tensor) -> Tensor:
-    """[budgets, units]. Carry what training did to the capacities at one budget over to all the others."""
-    odds = torch.logit(before, 0.005) + torch.logit(learned, 0.005) - torch.logit(expected, 0.005)
+def shifted(config: MoDConfig, before: Tensor, learned: dict[float, Tensor]) -> Tensor:
+    """[budgets, units]. Carry what training did to the capacities at a few rising budgets over to all the others."""
+    odds = torch.logit(before, 0.005)
+    moves = torch.stack([torch.logit(row, 0.005) - odds[config.budgets.index(at)] for at, row in learned.items()])
+    odds += torch.tensor(np.array([np.interp(config.budgets, list(learned), unit) for unit in moves.T.numpy()])).T
     return torch.stack(
         [
             _spend(config, budget, lambda t, row=row: torch.sigmoid(row + 40 * (t - 0.5)))  # type: ignore[misc]

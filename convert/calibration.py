@@ -14,14 +14,21 @@ from torch import Tensor
 from hf_mod.budgets import Setting, even_capacities, runs_dense
 from hf_mod.configuration_mod import MoDConfig
 from hf_mod.convert.allocation import by_damage, summarise
-from hf_mod.convert.fitting import Regression, copy_router, fit_bypass, fit_router, sensitivity
-from hf_mod.convert.sampling import draw
+from hf_mod.convert.fitting import (
+    Regression,
+    copy_router,
+    fit_bypass,
+    fit_router,
+    sensitivity,
+    squared_size,
+    token_weights,
+)
 from hf_mod.convert.spill import Spill
 from hf_mod.convert.stream import Stream
 from hf_mod.convert.thresholds import Pass, fill_table
 from hf_mod.errors import MoDError
 from hf_mod.flops import Unit
-from hf_mod.modeling_mod import MoDForCausalLM
+from hf_mod.modeling_mod import MoDForCausalLM, MoDModel
 from hf_mod.products import call
 from hf_mod.progress import track
 
@@ -69,9 +76,10 @@ def _check_room(scratch: Path | None, needed: int) -> None:
 
 
 def _output_gradients(model: MoDForCausalLM, x: Tensor, seed: int) -> Tensor:
-    """The loss's gradient at the last layer, for labels drawn from the model's own predictions.
+    """A random gradient at the last layer, whose covariance is the Fisher information of each token's prediction.
 
-    With such labels, the square of a change times this gradient estimates the KL divergence that the change causes.
+    The square of a change times this gradient estimates the KL divergence that the change causes. The gradient of a
+    sampled label would too, but its size varies far more.
     """
     generator, gradients = torch.Generator().manual_seed(seed), torch.empty_like(x)
     norm = getattr(model.model.backbone, model.model.family.final_norm)
@@ -79,10 +87,11 @@ def _output_gradients(model: MoDForCausalLM, x: Tensor, seed: int) -> Tensor:
         with torch.enable_grad():
             leaf = part.clone().requires_grad_()
             logits = model._logits(call(norm, leaf))
-        probabilities = logits.float().softmax(-1)
-        labels = draw(probabilities, generator)
-        probabilities.scatter_add_(1, labels, -torch.ones_like(labels, dtype=probabilities.dtype))
-        gradient.copy_(torch.autograd.grad(logits, leaf, probabilities.to(logits.dtype))[0])
+        p = logits.detach().float().softmax(-1)
+        signs = torch.randint(2, (p.shape[1] + len(p) - 1,), generator=generator).to(p) * 2 - 1
+        slope = p.sqrt().mul_(signs.unfold(0, p.shape[1], 1))
+        slope.addcmul_(p, slope.sum(-1, keepdim=True), value=-1)
+        gradient.copy_(torch.autograd.grad(logits, leaf, slope.to(logits.dtype))[0])
     return gradients
 
 
@@ -103,23 +112,28 @@ def _fit_backwards(model: MoDForCausalLM, stream: Stream, spill: Spill, seed: in
             continue
         route, z, missed = decoder.routes[unit.name], stream.normalised(unit)[free].float(), updates[free].float()
         regression = Regression(z, z.new_ones(len(z)))
+        spill[unit, "metric"] = factor = sensitivity(g)
         if route.bypass is not None:
-            spill[unit, "metric"] = factor = sensitivity(g)
             fit_bypass(route.bypass, regression, missed, factor)
             missed -= route.bypass(z).to(missed)
-        damage = torch.linalg.vecdot(missed, g).square()
-        centre = 0.0 if model.config.gate == "none" else OPEN_GATE
-        log_damage[unit] = summarise(fit_router(route.router, regression, z, damage, centre))
-        if route.predictor is not None:
-            copy_router(route.predictor, route.router)
+        spill[unit, "weights"] = weights = token_weights(g, factor, missed)
+        log_damage[unit] = summarise(_fit_scores(decoder, unit, regression, z, weights * squared_size(missed, factor)))
     return torch.stack([log_damage[unit] for unit in decoder.costs.units])
 
 
+def _fit_scores(decoder: MoDModel, unit: Unit, regression: Regression, z: Tensor, damage: Tensor) -> Tensor:
+    route = decoder.routes[unit.name]
+    log_damage = fit_router(route.router, regression, z, damage, 0.0 if decoder.config.gate == "none" else OPEN_GATE)
+    if route.predictor is not None:
+        copy_router(route.predictor, route.router)
+    return log_damage
+
+
 def _refit_routed(stream: Stream, spill: Spill, capacities: Tensor) -> Pass:
-    """Refit each bypass, in order, to the tokens that will really take it, and set the thresholds on the way."""
-    decoder, thresholds = stream.decoder, []
+    """In order, refit each bypass to the tokens that will really take it, and each router to what the bypass misses."""
+    decoder, free, thresholds = stream.decoder, stream.free, []
     wanted: dict[Unit, float] = dict(zip(decoder.costs.units, capacities.tolist(), strict=True))
-    for unit in track(stream.units(), "Refitting bypasses"):
+    for unit in track(stream.units(), "Refitting on the routed stream"):
         if unit in wanted:
             z = stream.normalised(unit)
             scores = stream.scores(unit, z)
@@ -127,11 +141,16 @@ def _refit_routed(stream: Stream, spill: Spill, capacities: Tensor) -> Pass:
         if unit not in wanted or runs_dense(decoder.config, wanted[unit]):
             stream.advance(unit, None)
             continue
-        keep = (scores > thresholds[-1]) | ~stream.free
-        targets = torch.cat(
-            [stage.update(stream.x[rows], z[rows], stage.batch.tokens) for stage, rows in stream.parts(unit)]
-        )
-        regression = Regression(z[stream.free].float(), torch.where(keep, KEPT_WEIGHT, 1.0)[stream.free])
-        fit_bypass(decoder.routes[unit.name].bypass, regression, targets[stream.free].float(), spill[unit, "metric"])
+        updates = [stage.update(stream.x[rows], z[rows], stage.batch.tokens) for stage, rows in stream.parts(unit)]
+        inputs, targets = z[free].float(), torch.cat(updates)[free].float()
+        bypass, factor = decoder.routes[unit.name].bypass, spill[unit, "metric"]
+        weights = torch.where(scores > thresholds[-1], KEPT_WEIGHT, 1.0)[free]
+        fit_bypass(bypass, Regression(inputs, weights), targets, factor)
+        damage = spill[unit, "weights"] * squared_size(targets - bypass(inputs).to(targets), factor)
+        _fit_scores(decoder, unit, Regression(inputs, torch.ones_like(weights)), inputs, damage)
+        scores = stream.scores(unit, z)
+        thresholds[-1] = stream.threshold(scores, wanted[unit])
+        weights = torch.where(scores > thresholds[-1], KEPT_WEIGHT, 1.0)[free]
+        fit_bypass(bypass, Regression(inputs, weights), targets, factor)
         stream.advance(unit, Setting(wanted[unit], thresholds[-1]))
     return Pass(torch.tensor(thresholds), stream.saved)

@@ -50,6 +50,7 @@ def convert(
     data: Data | None = None,
     column: str | None = None,
     budget: float | None = None,
+    hold_budget: bool = False,
     preset: str = "retrofit",
     capacity: float | None = None,
     routing: dict[str, Any] | None = None,
@@ -73,6 +74,7 @@ def convert(
         data: Text to calibrate on. With None, the model samples its own.
         column: The column of `data` that holds the text.
         budget: Decoder FLOPs as a share of the dense decoder's. 0.75 by default.
+        hold_budget: Make the model move its thresholds within each text, so that any text keeps the budget.
         preset: "retrofit" or "paper".
         capacity: For the paper preset, in place of a budget. 0.125 by default.
         routing: Other `MoDConfig` fields, such as `{"keep_kv": False}`.
@@ -103,6 +105,7 @@ def convert(
     check_text(data, column, tokens)
     origin = Source(source)
     config = _configure(origin, budget, preset, capacity, routing or {}, calibrate)
+    config.hold_budget = bool(hold_budget)
     if tokenizer is None:
         tokenizer = find_tokenizer(source, trust_remote_code)
     text = None
@@ -119,6 +122,7 @@ def convert(
         torch.default_generator.manual_seed(seed)
         step = Step("convert", {"preset": preset, **(routing or {}), "calibrate": calibrate, "seed": seed})
         step.settings |= {"capacity": config.capacity, "trust_remote_code": trust_remote_code}
+        step.settings |= {"hold_budget": config.hold_budget}
         if calibrate:
             step.set_data(data)
             dense = origin.load(device, dtype, device_map)

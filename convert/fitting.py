@@ -7,9 +7,11 @@ from hf_mod.products import linear
 from hf_mod.routers import Affine, Bypass, Predictor
 
 BYPASS_RIDGE = 0.05  # both as shares of the covariance's diagonal
-ROUTER_RIDGE = 0.1
+ROUTER_RIDGE = 0.03
 METRIC_FLOOR = 0.05
-DAMAGE_FLOOR = 0.1  # of the mean damage
+DAMAGE_FLOOR = 0.02  # of the mean damage
+ROUTER_ROUNDS = 2
+LARGEST_SURPRISE = 8.0  # a token counts as at most this many times its predicted damage
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
@@ -45,6 +47,23 @@ def sensitivity(gradients: Tensor) -> Tensor:
     return torch.linalg.cholesky(metric + METRIC_FLOOR * torch.eye(len(metric), device=metric.device))
 
 
+def squared_size(errors: Tensor, factor: Tensor) -> Tensor:
+    """[tokens]: `‖e L‖²`."""
+    return linear(errors, factor.T.contiguous(), None).square().sum(1)
+
+
+def token_weights(gradients: Tensor, factor: Tensor, errors: Tensor) -> Tensor:
+    """[tokens]: how much each token's errors matter, so that its damage is about `weight * ‖e L‖²`.
+
+    The damage itself, `(e · g)²`, is one noisy draw. This product of two lengths has the same mean and little noise.
+    """
+    size = gradients.square().mean().sqrt().clamp(min=1e-30)
+    gradients = gradients / size
+    weights = squared_size(gradients, torch.linalg.inv(factor).T)
+    damage = torch.linalg.vecdot(errors, gradients).square().mean()
+    return weights * (size**2 * damage / (weights * squared_size(errors, factor)).mean().clamp(min=1e-30))
+
+
 def _assign(layer: Affine, weight: Tensor, bias: Tensor) -> None:
     layer.weight.copy_(weight)
     layer.bias.copy_(bias)
@@ -69,11 +88,17 @@ def fit_router(router: Affine, regression: Regression, z: Tensor, damage: Tensor
     Returns the log of the damage that it predicts for each token.
     """
     mean_damage = damage.mean() + 1e-30
-    matrix, _ = regression.fit(torch.log(damage + DAMAGE_FLOOR * mean_damage)[:, None], ROUTER_RIDGE)
-    predicted = ((z - regression.mean) @ matrix)[:, 0]
+    damage, centred = damage / mean_damage + 1e-6, z - regression.mean
+    targets = torch.log(damage + DAMAGE_FLOOR)
+    # Least squares on the log predicts the typical damage. Rounds of gamma regression turn that into the mean.
+    for _ in range(1 + ROUTER_ROUNDS):
+        matrix = regression.fit(targets[:, None], ROUTER_RIDGE)[0]
+        predicted = (centred @ matrix)[:, 0]
+        level = (damage * torch.exp(-predicted)).mean().log()
+        targets = predicted + (damage * torch.exp(-predicted - level)).clamp(max=LARGEST_SURPRISE)
     if (spread := predicted.std()) > 1e-4:  # otherwise the unit does nothing, and its random router will do
         _assign(router, matrix.T / spread, centre - regression.mean @ matrix / spread)
-    return predicted - predicted.exp().mean().log() + mean_damage.log()
+    return predicted + level + mean_damage.log()
 
 
 def copy_router(predictor: Predictor, router: Affine) -> None:

@@ -1,6 +1,7 @@
 """Setting thresholds so that each budget is realised. A unit's scores depend on what earlier units skipped, so each
 budget takes its own pass over the routed stream."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,9 +12,10 @@ from hf_mod.convert.allocation import shifted
 from hf_mod.convert.sampling import spaced
 from hf_mod.convert.stream import Stream
 from hf_mod.modeling_mod import MoDModel
-from hf_mod.progress import progress
+from hf_mod.progress import progress, track
 
 OTHER_BUDGET_WINDOWS = 10  # the model's own budget gets all windows
+CAPACITY_TOKENS = 6144
 
 
 class Pass(NamedTuple):
@@ -37,12 +39,14 @@ def _route(decoder: MoDModel, windows: Tensor, capacities: Tensor, routed: bool)
 
 
 @torch.no_grad()
-def fill_table(decoder: MoDModel, windows: Tensor, capacities: Tensor, own: Pass | None = None) -> None:
+def fill_table(
+    decoder: MoDModel, windows: Tensor, capacities: Tensor, own: Pass | None = None, show: bool = True
+) -> None:
     """Store `capacities`, [budgets, units], with their thresholds. `own`: the pass at the model's budget, if made."""
     config, table = decoder.config, decoder.budget_table
     rows = dict(zip(config.budgets, capacities, strict=True))
     target = min(config.target_budget(config.budget), 1.0)
-    with progress("Setting thresholds", len(rows)) as advance:
+    with progress("Setting thresholds", len(rows), show) as advance:
         own = own or _route(decoder, windows, rows[target], target < 1)
         # Windows differ in how much they skip. Picked evenly from the least to the most, a few stand for them all.
         few = windows[spaced(own.saved.argsort(stable=True).tolist(), OTHER_BUDGET_WINDOWS)]
@@ -54,22 +58,34 @@ def fill_table(decoder: MoDModel, windows: Tensor, capacities: Tensor, own: Pass
 
 
 @torch.no_grad()
-def recalibrate(decoder: MoDModel, windows: Tensor) -> None:
-    """Rebuild the table after training has moved the scores, and add the model's own budget to it."""
-    config = decoder.config
-    target = config.target_budget(config.budget)
-    budgets = sorted({*config.budgets, min(target, 1.0)})
+def regrid(decoder: MoDModel, budgets: Sequence[float]) -> None:
+    """Give the table a row for each of these budgets, and no others."""
+    config, table = decoder.config, decoder.budget_table
+    table.note_capacities()
+    capacities, thresholds = zip(*(table.row(config, budget) for budget in budgets), strict=True)
+    table.capacities, table.thresholds = torch.tensor(capacities).to(table.capacities), torch.stack(thresholds)
+    config.budgets = list(budgets)
+
+
+def _realised(decoder: MoDModel, windows: Tensor, budget: float) -> Tensor:
+    """[units]: the share of tokens that each lets through at its present threshold."""
+    stream, settings = Stream(decoder, windows), decoder._settings(budget)
+    shares = {unit: stream.advance(unit, settings.get(unit)) for unit in stream.units()}
+    return torch.tensor([shares[unit] for unit in decoder.costs.units])
+
+
+@torch.no_grad()
+def recalibrate(
+    decoder: MoDModel, windows: Tensor, trained: Sequence[float], grid: Sequence[float], show: bool = True
+) -> None:
+    """Rebuild the table, for the budgets of `grid`, after training at some of its own has moved the scores."""
+    config, trained = decoder.config, sorted(trained)
     if config.selection == "topk":
-        config.budgets = budgets
-        fill_table(decoder, windows, even_capacities(config))
-        return
-
-    def planned(budget: float) -> Tensor:
-        return torch.tensor([s.capacity if s else 1.0 for s in decoder.budget_table(config, budget)])
-
-    stream, settings = Stream(decoder, windows), decoder._settings(target)
-    realised = {unit: stream.advance(unit, settings.get(unit)) for unit in stream.units()}
-    learned = torch.tensor([realised[unit] for unit in decoder.costs.units])
-    before, expected = torch.stack([planned(budget) for budget in budgets]), planned(target)
-    config.budgets = budgets
-    fill_table(decoder, windows, shifted(config, before, expected, learned))
+        capacities = even_capacities(config)
+    else:
+        few = windows[spaced(range(len(windows)), max(1, CAPACITY_TOKENS // windows.shape[1]))]
+        learned = {budget: _realised(decoder, few, budget) for budget in track(trained, "Reading capacities", show)}
+        capacities = shifted(config, decoder.budget_table.capacities.float().cpu(), learned)
+    fill_table(decoder, windows, capacities, show=show)
+    if list(grid) != config.budgets:
+        regrid(decoder, grid)

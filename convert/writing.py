@@ -79,7 +79,7 @@ def backbone_tensors(source: Source) -> Iterator[tuple[str, Tensor]]:
         raise MoDError(f"The source's weights do not fit its config: {name} is missing or has another shape.")
 
 
-def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+def shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
     for name, tensor in tensors:
         if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > SHARD_BYTES:
@@ -99,7 +99,7 @@ def write_checkpoint(
     """Write weights, configs and model code. Returns how many tensors were read back and found identical."""
     files: dict[Path, list[str]] = {}
     sizes: Counter[torch.dtype] = Counter()
-    for shard in _shards(chain(backbone, routing.items())):
+    for shard in shards(chain(backbone, routing.items())):
         file = folder / f"part-{len(files)}.safetensors"
         save_file(shard, file, metadata={"format": "pt"})
         files[file] = list(shard)

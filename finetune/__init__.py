@@ -1,4 +1,4 @@
-"""Teaching a converted model's routers."""
+"""Training a converted model."""
 
 from hf_mod.finetune.training import finetune
 

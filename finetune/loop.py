@@ -2,66 +2,156 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor
 
 from hf_mod.errors import MoDError
-from hf_mod.finetune.distillation import Distillation
-from hf_mod.finetune.optimiser import ScaledAdam
-from hf_mod.modeling_mod import MoDForCausalLM
+from hf_mod.evaluate import measure
+from hf_mod.finetune.batches import Batches, Totals, stack, whole_windows
+from hf_mod.finetune.metrics import Metrics
+from hf_mod.finetune.objective import Objective
+from hf_mod.finetune.optimiser import Optimiser
+from hf_mod.finetune.processes import Processes, like, whole
+from hf_mod.finetune.settings import Settings
+from hf_mod.finetune.signals import stop_requests
+from hf_mod.finetune.steering import Steering
+from hf_mod.finetune.student import Student
 from hf_mod.progress import progress
 
-WARM_UP = 8  # steps
-FIRST_PRICE = 1.0
-PRICE_GAIN = 2.0  # how far the price of FLOPs moves in a step, for each unit of overspending
+PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+PROBE_TOKENS = 2048
 
 
-def shuffled(indices: Sequence[int], seed: int) -> Iterator[int]:
-    """The indices without end, in a new order for each pass."""
-    generator = torch.Generator().manual_seed(seed)
-    while True:
-        yield from (indices[i] for i in torch.randperm(len(indices), generator=generator).tolist())
+class Loop:
+    def __init__(self, student: Student, batches: Batches, settings: Settings, processes: Processes) -> None:
+        self.student, self.batches, self.settings, self.processes = student, batches, settings, processes
+        self.per_process = settings.batch_size * (settings.accumulate or 1)
+        self.steering = Steering(student.model.model, settings.budget_range)
+        self.objective = processes.wrap(Objective(student, self.steering, settings.lm_weight))
+        student.use_fast_products()
+        student.learning()
+        self.optimiser = Optimiser(student, self.steering.moves, self._probe, settings)
+        self.step, self.seconds, self.tokens = 0, 0.0, 0
 
+    def run(self, metrics: Metrics, save: Callable[[], None]) -> bool:
+        """Train to the end, or to a signal. Returns whether it was the end. Either way the last step is saved."""
+        settings, stopped, started = self.settings, False, time.monotonic() - self.seconds
+        bar = progress("Training", settings.steps, self.processes.main, done=self.step, timed=False)
+        with stop_requests() as stop_requested, bar as advance:
+            while self.done < 1 and not stopped:
+                row = self._train_step()
+                # Every process must end at the same step, whatever its own clock and signals say.
+                own = torch.tensor([time.monotonic() - started, stop_requested()], device=self.processes.device)
+                seconds, stopped = self.processes.add_up(own).tolist()
+                self.seconds = seconds / self.processes.count
+                if settings.eval_every and self.step % settings.eval_every == 0:
+                    figures = self.evaluate(show=False)
+                    row |= {f"eval_{name}": figures[name] for name in ("kl", "perplexity", "perplexity_ratio")}
+                    row |= {"eval_lm_loss": math.log(figures["perplexity"]), "eval_budget": figures["realised_budget"]}
+                metrics.add(row)
+                advance(self._status(row))
+                if stopped or self.done >= 1 or (settings.save_every and self.step % settings.save_every == 0):
+                    save()
+        return not stopped and not (self.processes.count == 1 and stop_requested())
 
-def train(
-    accelerator: Accelerator,
-    model: MoDForCausalLM,
-    batches: Iterator[Tensor],
-    probe: Tensor,
-    steps: int,
-    rate: float,
-    max_minutes: float | None,
-) -> list[dict[str, float]]:
-    """Train the routers and bypasses on this process's `batches`. Returns each step's figures, over all processes."""
-    device, config = accelerator.device, model.config
-    model.requires_grad_(False).train().model.routes.requires_grad_(True)
-    model.model.backbone.eval()  # it is the teacher too, so no dropout
-    optimiser = ScaledAdam(model.model.routes, lambda: model.model(probe.to(device)), rate)
-    distillation = accelerator.prepare(Distillation(model))
-    target = config.target_budget(config.budget)
-    steered = config.selection == "threshold"  # top-k spends its budget by construction
-    price, history = FIRST_PRICE if steered else 0.0, []
-    started, elapsed = time.monotonic(), 0.0
+    @property
+    def done(self) -> float:
+        """The share of the run that is over, by steps or by the clock."""
+        steps, minutes = self.settings.steps, self.settings.max_minutes
+        return max(self.step / steps if steps else 0.0, self.seconds / (60 * minutes) if minutes else 0.0)
 
-    with progress("Training", steps, accelerator.is_main_process) as advance:
-        for step in range(steps):
-            losses = distillation(next(batches).to(device), price)
-            accelerator.backward(losses.total)
-            done = max(step / steps, elapsed / (60 * max_minutes) if max_minutes else 0.0)
-            norm = optimiser.step(min((step + 1) / min(WARM_UP, 1 + steps // 4), 1.0) * (1 - done))
+    def _train_step(self) -> dict[str, Any]:
+        processes, settings, turn = self.processes, self.settings, self.steering.turn(self.step)
+        examples, totals = self.batches.at(self.step, self.per_process * processes.count)
+        own = examples[processes.index * self.per_process :][: self.per_process]
+        sums = torch.zeros(5, device=processes.device)
+        for start in range(0, len(own), settings.batch_size):
+            windows = stack(own[start : start + settings.batch_size], processes.device)
+            with processes.accumulating(self.objective, last=start + settings.batch_size == len(own)):
+                with self._precision():
+                    losses = self.objective(windows, totals, turn)
+                (losses.total * (processes.count * self.optimiser.loss_scale)).backward()
+            sums += torch.stack([figure.float() for figure in losses[1:]])
+        kl, lm, routing, flops, dense_flops = processes.add_up(sums).tolist()
+        if not math.isfinite(kl + lm + routing):
+            raise self._diverged("loss")
+        routing_rate, backbone_rate = self._rates()
+        norm = self.optimiser.step(routing_rate, backbone_rate)
+        if norm is not None and not math.isfinite(norm):
+            raise self._diverged("gradient")
+        self.steering.settle(turn, flops / dense_flops)
+        self.step, self.tokens = self.step + 1, self.tokens + totals.tokens
+        mix = settings.lm_weight
+        row = {"step": self.step, "tokens": self.tokens, "loss": (1 - mix) * kl + mix * lm + routing}
+        row |= {"kl": kl} if mix < 1 else {}
+        row |= {"lm_loss": lm, "routing_loss": routing, "target": self.steering.targets[turn]}
+        row |= {"budget": flops / dense_flops, "price": self.steering.prices[turn], "learning_rate": routing_rate}
+        return row | ({} if norm is None else {"gradient_norm": norm})
 
-            clock = losses.kl.new_tensor(time.monotonic() - started)
-            kl, budget, elapsed = accelerator.reduce(torch.stack([losses.kl, losses.budget, clock]), "mean").tolist()
-            if not math.isfinite(kl + norm):
-                raise MoDError(f"The loss is not finite at step {step + 1}. Try a lower --learning-rate, or float32.")
-            if steered:
-                price += PRICE_GAIN * (budget - target)
-            history.append({"step": step + 1, "kl": kl, "budget": budget, "price": price, "gradient_norm": norm})
-            advance(f"KL {kl:.3f}, budget {budget:.3f}")
-            if max_minutes and elapsed >= 60 * max_minutes:
-                break
-    model.eval().requires_grad_(False)
-    return history
+    def _rates(self) -> tuple[float, float]:
+        """For the routing and for the backbone. Each warms up from its own start, and falls to 0 at the end."""
+        settings, done, optimiser = self.settings, self.done, self.optimiser
+        warm_up = max(1, min(settings.warm_up, 1 + (settings.steps or 4 * settings.warm_up) // 4))
+        start = settings.routers_first or 0.0
+        backbone = min((optimiser.backbone_steps + 1) / warm_up, 1) * (1 - done) / (1 - start) * (done >= start)
+        routing = min((self.step + 1) / warm_up, 1) * (1 - done)
+        return settings.learning_rate * routing, (settings.backbone_rate or 0.0) * backbone
+
+    def _diverged(self, what: str) -> MoDError:
+        return MoDError(f"The {what} is not finite at step {self.step + 1}. Try a lower --learning-rate, or float32.")
+
+    def _precision(self) -> torch.autocast:
+        dtype = PRECISIONS.get(self.settings.mixed_precision or "no")
+        return torch.autocast(self.processes.device.type, dtype, enabled=dtype is not None)
+
+    def _probe(self) -> None:
+        """A pass over a little text, at the lowest budget, where the most units are routed."""
+        windows = self.batches.windows(max(1, PROBE_TOKENS // self.batches.length))
+        probe = stack(whole_windows(windows), self.processes.device)
+        lowest = self.steering.targets.index(min(self.steering.targets))
+        with self._precision():
+            self.objective(probe._replace(targets=~probe.real), Totals(windows.numel(), 0), lowest)
+
+    def evaluate(self, show: bool) -> dict[str, Any]:
+        """Causal routing on the held-out text. A sharded model needs every process for it."""
+        student = self.student
+        student.learning(False)
+        try:
+            return measure(student.model, self.batches.checked, student.teacher, student.dense, show)
+        finally:
+            student.learning()
+
+    def _status(self, row: dict[str, Any]) -> str:
+        left = self.seconds * max(0.0, 1 - self.done) / max(self.done, 1e-9)
+        kl = f"KL {row['kl']:.3f}, " if "kl" in row else ""
+        clock = f"{left // 3600:.0f}:{left % 3600 // 60:02.0f}:{int(left % 60):02d}"
+        return f"loss {row['loss']:.3f}, {kl}budget {row['budget']:.3f} of {row['target']:g}, {clock} left"
+
+    def _tensors(self) -> dict[str, Tensor]:
+        model = self.student.model
+        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        table = model.model.budget_table.state_dict(prefix="model.budget_table.")
+        return trained | table | {f"optimiser.{name}": tensor for name, tensor in self.optimiser.tensors().items()}
+
+    def state(self) -> tuple[dict[str, Any], Iterator[tuple[str, Tensor]]]:
+        """All that training changes. Under sharding, every process must take all of the tensors."""
+        counts = {"seconds": self.seconds, "tokens": self.tokens, "prices": self.steering.prices}
+        return counts | self.optimiser.counts(), ((name, whole(tensor)) for name, tensor in self._tensors().items())
+
+    @torch.no_grad()
+    def restore(self, facts: dict[str, Any], tensors: Iterator[tuple[str, Tensor]]) -> None:
+        self.step, self.seconds, self.tokens = facts["step"], facts["seconds"], facts["tokens"]
+        self.steering.prices = facts["prices"]
+        self.optimiser.restore(facts)
+        waiting = self._tensors()
+        for name, value in tensors:
+            with suppress(KeyError):
+                own = waiting.pop(name)
+                own.copy_(like(value, own))
+        if waiting:
+            raise MoDError(f"The checkpoint lacks {min(waiting)}, so it cannot be resumed.")
+        self.student.model.model.budget_table.note_capacities()

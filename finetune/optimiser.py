@@ -1,83 +1,111 @@
-"""AdamW in coordinates in which one learning rate suits every router and bypass.
+"""The updates: scaled steps for the routing, and plain Adam for the backbone or its adapters."""
 
-Their inputs have outlier dimensions, and their outputs differ a hundredfold in size from layer to layer. So a step is
-taken on each layer as if its inputs were standardised and its outputs had a spread of 1, and then mapped back.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hf_mod.routers import Affine
+from hf_mod.finetune.coordinates import find_coordinates
+from hf_mod.finetune.processes import is_sharded, whole
+from hf_mod.finetune.settings import Settings
+from hf_mod.finetune.student import Student
 
-BIAS_GAIN = 10.0
-UP_GAIN = 3.0
-CLIP = 1.0
-
-
-@dataclass
-class _Coordinates:
-    """`step` is [outputs, inputs + 1]: the move of the weight and the bias, in the scaled coordinates."""
-
-    layer: Affine
-    mean: Tensor
-    spread: Tensor
-    scale: float
-    step: nn.Parameter
-
-    def pull_gradient(self) -> None:
-        weight, bias = self.layer.weight.grad, self.layer.bias.grad
-        if weight is not None and bias is not None:
-            centred = (weight - bias[:, None] * self.mean) / self.spread
-            self.step.grad = self.scale * torch.cat([centred, BIAS_GAIN * bias[:, None]], 1)
-
-    def push_step(self) -> None:
-        weight = self.scale * self.step[:, :-1] / self.spread
-        self.layer.weight.add_(weight)
-        self.layer.bias.add_(self.scale * BIAS_GAIN * self.step[:, -1] - weight @ self.mean)
-        self.step.zero_()
-        self.step.grad = self.layer.weight.grad = self.layer.bias.grad = None
+THRESHOLD_GAIN = 10.0
+MATRIX_GAIN = 0.3
+FIRST_LOSS_SCALE = 2.0**12  # in float16, where small gradients would be rounded to zero
+SCALE_PATIENCE = 500  # steps without an overflow before the scale doubles
 
 
-class ScaledAdam:
-    def __init__(self, routes: nn.Module, probe: Callable[[], object], rate: float) -> None:
-        """`probe` runs the model on a little text, which sets the coordinates. A layer that it misses is left."""
-        seen: dict[Affine, tuple[Tensor, Tensor, float]] = {}
+def _adam(*groups: Sequence[Tensor]) -> torch.optim.Adam:
+    """With its state made at once, so that a checkpoint has the same tensors at every step."""
+    adam = torch.optim.Adam([{"params": group} for group in groups], betas=(0.9, 0.98))
+    for parameter in (parameter for group in groups for parameter in group):
+        moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+        adam.state[parameter] = {"step": torch.zeros(()), **moments}
+    return adam
 
-        def watch(layer: Affine, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-            x = inputs[0].to(output.dtype)
-            if len(x) > 1:
-                spread = x.std(0)
-                seen[layer] = x.mean(0), spread + 0.05 * spread.mean() + 1e-6, float(output.var(0).mean().sqrt())
 
-        layers = {name: module for name, module in routes.named_modules() if isinstance(module, Affine)}
-        hooks = [layer.register_forward_hook(watch) for layer in layers.values()]
-        try:
-            with torch.no_grad():
-                probe()
-        finally:
-            for hook in hooks:
-                hook.remove()
-        self.coordinates = []
-        for name, layer in layers.items():
-            if layer in seen:
-                mean, spread, size = seen[layer]
-                scale = (size or 0.1) * (UP_GAIN if name.endswith(".up") else 1.0)
-                step = nn.Parameter(layer.weight.new_zeros(len(layer.weight), len(mean) + 1))
-                self.coordinates.append(_Coordinates(layer, mean, spread, scale, step))
-        self.adam = torch.optim.Adam([c.step for c in self.coordinates], rate, betas=(0.9, 0.98))
-        self.rate = rate
+def _gradients(adam: torch.optim.Adam) -> list[list[Tensor]]:
+    groups = ([p.grad for p in group["params"] if p.grad is not None] for group in adam.param_groups)
+    return [group for group in groups if group]
+
+
+def _norm(adam: torch.optim.Adam) -> float:
+    return math.hypot(*(float(whole(nn.utils.get_total_norm(group))) for group in _gradients(adam)))
+
+
+def _orthogonalised(matrix: Tensor) -> Tensor:
+    """With all singular values near 1, by Muon's iteration, and then scaled to entries of about 1.
+
+    `torch.optim.Muon` does this in bfloat16, which is a hundred times slower on many CPUs.
+    """
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = (matrix.T if tall else matrix) / (matrix.norm() + 1e-20)
+    for _ in range(5):
+        square = x @ x.T
+        x = torch.addmm(x, torch.addmm(square, square, square, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return (x.T if tall else x) * max(matrix.shape) ** 0.5
+
+
+class Optimiser:
+    def __init__(
+        self, student: Student, thresholds: nn.Parameter, probe: Callable[[], object], settings: Settings
+    ) -> None:
+        self.student, self.clip = student, settings.clip
+        self.coordinates = find_coordinates(student.model.model.routes, probe)
+        self.routing = _adam([each.step for each in self.coordinates.values()], [thresholds])
+        trained = student.backbone_parameters()
+        self.backbone = _adam(*([p for p in trained.values() if is_sharded(p) == kind] for kind in (True, False)))
+        self._names = {each.step: name for name, each in self.coordinates.items()} | {thresholds: "thresholds"}
+        self._names |= {parameter: name for name, parameter in trained.items()}
+        self.scaling = settings.mixed_precision == "fp16" or settings.dtype == "float16"
+        self.loss_scale = FIRST_LOSS_SCALE if self.scaling else 1.0
+        self.calm_steps = self.backbone_steps = 0
 
     @torch.no_grad()
-    def step(self, share_of_rate: float) -> float:
-        """Apply and clear the gradients. Returns their norm before clipping."""
-        for coordinates in self.coordinates:
-            coordinates.pull_gradient()
-        norm = nn.utils.clip_grad_norm_([c.step for c in self.coordinates], CLIP)
-        self.adam.param_groups[0]["lr"] = self.rate * share_of_rate
-        self.adam.step()
-        for coordinates in self.coordinates:
-            coordinates.push_step()
-        return float(norm)
+    def step(self, routing_rate: float, backbone_rate: float) -> float | None:
+        """Apply and clear the gradients. Returns their norm before clipping, or None if float16 overflowed."""
+        for each in self.coordinates.values():
+            each.pull_gradient()
+        rates = {self.routing: routing_rate} | ({self.backbone: backbone_rate} if backbone_rate else {})
+        norms = {adam: _norm(adam) / self.loss_scale for adam in rates}
+        norm = math.hypot(*norms.values())
+        if math.isfinite(norm):
+            for adam, rate in rates.items():  # clipped apart, because their norms are in different units
+                for gradient in (gradient for group in _gradients(adam) for gradient in group):
+                    gradient.mul_(min(1.0, self.clip / (norms[adam] + 1e-6)) / self.loss_scale)
+                for group in adam.param_groups:
+                    group["lr"] = rate
+            self.routing.param_groups[1]["lr"] *= THRESHOLD_GAIN
+            for adam in rates:
+                adam.step()
+            for each in self.coordinates.values():
+                if len(each.step) > 1:  # a matrix learns faster if all of its directions move alike
+                    momentum = self.routing.state[each.step]["exp_avg"][:, :-1]
+                    each.step[:, :-1] = -MATRIX_GAIN * routing_rate * _orthogonalised(momentum)
+                each.push_step()
+            self.backbone_steps += self.backbone in rates
+        self.routing.zero_grad()
+        self.student.zero_grad()
+        if not self.scaling or (self.loss_scale <= 1 and not math.isfinite(norm)):
+            return norm
+        self.calm_steps = self.calm_steps + 1 if math.isfinite(norm) else 0
+        if self.calm_steps % SCALE_PATIENCE == 0:
+            self.loss_scale *= 2 if self.calm_steps else 0.5
+        return norm if self.calm_steps else None
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The state itself, not a copy."""
+        states = {self._names[p]: state for adam in (self.routing, self.backbone) for p, state in adam.state.items()}
+        found = {f"{name}.{part}": tensor for name, state in states.items() for part, tensor in state.items()}
+        return found | {f"{n}.{part}": t for n, each in self.coordinates.items() for part, t in each.frame.items()}
+
+    def counts(self) -> dict[str, Any]:
+        return {"loss_scale": self.loss_scale, "calm_steps": self.calm_steps, "backbone_steps": self.backbone_steps}
+
+    def restore(self, counts: dict[str, Any]) -> None:
+        self.calm_steps, self.backbone_steps = counts["calm_steps"], counts["backbone_steps"]
+        if self.scaling:
+            self.loss_scale = counts["loss_scale"]

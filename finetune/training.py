@@ -1,205 +1,229 @@
-"""A fine-tuning run from end to end: check the request, train, recalibrate, and save."""
+"""A fine-tuning run from end to end: check the request, train or go on training, recalibrate, and save."""
 
-import json
-import os
+import shutil
 import time
+from collections import deque
 from collections.abc import Iterator
-from contextlib import nullcontext
-from itertools import islice
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
-from accelerate.utils import broadcast, broadcast_object_list
-from torch import Tensor
+from safetensors import SafetensorError
 
-from hf_mod.configuration_mod import MoDConfig
-from hf_mod.convert.calibration import FEWEST_TOKENS, calibrate
-from hf_mod.convert.conversion import CHECK_WINDOWS, calibration_windows, check_text
-from hf_mod.convert.sampling import sample_windows, spaced
-from hf_mod.convert.stored import stored_tensors
+from hf_mod.convert.conversion import check_text
 from hf_mod.convert.thresholds import recalibrate
 from hf_mod.convert.writing import routing_state, write_checkpoint
-from hf_mod.data import Data
+from hf_mod.data import TOKEN_LIMIT, Packed
 from hf_mod.errors import MoDError
-from hf_mod.evaluate import measure
-from hf_mod.finetune.loop import shuffled, train
+from hf_mod.finetune import preparing, resuming
+from hf_mod.finetune.batches import Batches, whole_windows
+from hf_mod.finetune.loop import Loop
+from hf_mod.finetune.metrics import PLOT, Metrics, plot
+from hf_mod.finetune.processes import Processes
+from hf_mod.finetune.saving import backbone_tensors, write_adapter
+from hf_mod.finetune.settings import Settings, gather, resolve
+from hf_mod.finetune.state import RunFolder
+from hf_mod.finetune.student import Student
 from hf_mod.hub.upload import destination, retry_advice, upload
-from hf_mod.loading import (
-    Name,
-    check_count,
-    dtype_name,
-    find_tokenizer,
-    load_model,
-    load_tokenizer,
-    load_windows,
-    pick_device,
-    pick_dtype,
-    routed_config,
-    window_length,
-)
+from hf_mod.loading import Name, find_tokenizer, load_examples, load_tokenizer, pick_device, pick_dtype, public_name
 from hf_mod.model_cards import write_card
 from hf_mod.model_cards.inheritance import Parent
-from hf_mod.modeling_mod import MoDForCausalLM
+from hf_mod.original import find_dense
+from hf_mod.progress import note
 from hf_mod.recipe import Step, record
 from hf_mod.staging import check_free, staged
 
+RECIPE = "training.yaml"
 THRESHOLD_TOKENS = 32_768  # at most; a short run uses no more than it trains on
-MOST_SAMPLED_WINDOWS = 256
 
 
 def finetune(
     model: Name,
     out: Name,
     *,
-    data: Data | None = None,
-    column: str | None = None,
-    budget: float | None = None,
-    steps: int = 160,
-    max_minutes: float | None = None,
-    batch_size: int = 1,
-    length: int | None = None,
-    learning_rate: float = 5e-4,
-    device: str | None = None,
-    dtype: str | None = None,
-    seed: int = 0,
+    recipe: Name | None = None,
+    resume: bool = False,
     push_to_hub: str | None = None,
     private: bool = False,
     revision: str | None = None,
+    **settings: Any,
 ) -> None:
-    """Teach a converted model's routers and bypasses to imitate the dense model, and save it. The backbone is frozen.
+    """Train a converted model to imitate the dense one within its budget, and save it.
+
+    Ctrl-C and SIGTERM save the run in `OUT.training`, and then raise `KeyboardInterrupt`.
 
     Args:
         model: The folder or Hub id of a converted model. One that is not calibrated is calibrated first.
-        out: A new folder for the checkpoint.
-        data: Text to train on. With None, the model samples its own.
-        column: The column of `data` that holds the text.
-        budget: The budget to train for, and the new checkpoint's default. The model's own by default.
-        steps: Optimiser steps.
-        max_minutes: End the training sooner, with the learning rate decayed to match.
-        batch_size: Windows for each step and process.
-        length: Tokens in a window. 512 by default.
-        learning_rate: The peak rate.
-        device: Where to train. An accelerator by default, if there is one.
-        dtype: What the backbone computes in. It does not affect the saved weights.
-        seed: For the order of the windows, and for sampled text.
+        out: A new folder for the result.
+        recipe: A YAML file of settings.
+        resume: Go on with the unfinished run for `out`. Its settings are the defaults.
         push_to_hub: A repo to push `out` to. The right to write to it is checked before the work starts.
         private: Create that repo private, and refuse one that is public.
         revision: The branch to push to.
+        settings: The command's other options, such as `data="notes.txt", train="lora", steps=500`. They override
+            the recipe. None leaves a setting as it is.
     """
-    started = time.monotonic()
-    check_free(Path(out))
+    out = Path(out)
+    check_free(out)
     repository = destination(push_to_hub, private, revision)
-    check_count("--steps", steps)
-    check_count("--batch-size", batch_size)
-    for name, value in (("--learning-rate", learning_rate), ("--max-minutes", max_minutes)):
-        if value is not None and not 0 < value < float("inf"):
-            raise MoDError(f"{name} must be above 0, not {value}.")
-    pick_dtype(dtype, pick_device(device))
-    config = _config_to_train(model, budget)
-    check_text(data, column, None)
-    length, tokenizer = window_length(config, length), find_tokenizer(model)
-    text: Any = (
-        None
-        if data is None
-        else load_windows(data, column, load_tokenizer(model, tokenizer), config, length, FEWEST_TOKENS)
-    )
-
-    accelerator = _accelerator(device)
-    main, per_step = accelerator.is_main_process, batch_size * accelerator.num_processes
-    if main and repository is not None:
+    run = _Run(model, out, gather(recipe, settings), resume)
+    if repository is not None and run.settings.adapter:
+        raise MoDError("--push-to-hub takes whole checkpoints. Leave out --adapter, or use `hf upload` afterwards.")
+    processes = Processes(run.settings, str(run.folder.logs))
+    if processes.main and repository is not None:
         repository.open()
-    with staged(Path(out)) if main else nullcontext() as folder:
-        routed = load_model(model, accelerator.device, dtype).requires_grad_(False)
-        if text is None:
-            count = min(steps * per_step, MOST_SAMPLED_WINDOWS) + CHECK_WINDOWS
-            text = sample_windows(routed, tokenizer, count, length, seed + 1)  # not the text that `convert` sampled
-        held_out = spaced(range(len(text)), min(CHECK_WINDOWS, len(text) // 5))
-        used = sorted(set(range(len(text))) - set(held_out))
+    with _kept_safe(run.folder, processes.main):
+        loop = run.start(processes)
+        if not loop.run(Metrics(run.folder.metrics, processes, run.settings, loop.step), partial(run.save, loop)):
+            raise KeyboardInterrupt
+        if not processes.sharded:  # the main process does the rest alone
+            processes.accelerator.end_training()
+        if processes.main or processes.sharded:
+            run.finish(loop)
+    if processes.main:
+        run.folder.remove()
+        if repository is not None:
+            upload(out, repository, retry_advice(out, repository))
 
-        def windows(indices: list[int]) -> Tensor:
-            return torch.stack([text[i] for i in indices])
 
-        _start(accelerator, routed, config, [text[i] for i in spaced(used, 256)], folder, seed)
-        checked = windows(held_out or used[:CHECK_WINDOWS])
-        before = measure(routed, checked) if main else None
+@contextmanager
+def _kept_safe(folder: RunFolder, main: bool) -> Iterator[None]:
+    """Whatever stops a run, say where it can go on from. One that has saved nothing leaves nothing."""
+    try:
+        yield
+    except BaseException as error:
+        saved = folder.checkpoints()
+        advice = f" Step {saved[-1].name[5:]} is saved in {folder.path}: add --resume to go on." if saved else ""
+        if main and not saved:
+            folder.remove()
+        if isinstance(error, OSError | SafetensorError):
+            reason = getattr(error, "strerror", None) or error
+            raise MoDError(f"Cannot write the run to {folder.path.parent.resolve()}: {reason}.{advice}") from error
+        if isinstance(error, MoDError) and "resum" not in str(error).lower() and "damaged" not in str(error):
+            raise MoDError(f"{error}{advice}") from error
+        if main and advice and not isinstance(error, MoDError):
+            note(advice.strip())
+        raise
 
-        def batches() -> Iterator[Tensor]:
-            order, first = shuffled(used, seed), accelerator.process_index * batch_size
-            while True:
-                yield windows(list(islice(order, per_step))[first : first + batch_size])
 
-        probe = windows(spaced(used, max(1, 2048 // length)))
-        history = train(accelerator, routed, batches(), probe, steps, learning_rate, max_minutes)
-        accelerator.end_training()
-        if folder is None:
+class _Run:
+    """Making one checks all that can be checked without the weights."""
+
+    def __init__(self, model: Name, out: Path, chosen: dict[str, Any], resume: bool) -> None:
+        self.started, self.model, self.out, self.folder = time.monotonic(), model, out, RunFolder(out)
+        self.saved = resuming.saved_facts(self.folder, resume)
+        self.chosen = (self.saved["chosen"] if self.saved else {}) | chosen
+        settings = resolve(self.chosen)
+        pick_dtype(settings.dtype, pick_device(settings.device))
+        self.config, self.settings = preparing.plan(model, settings)
+        check_text(settings.data, settings.column, None)
+        if settings.data is None and (settings.packing, settings.loss_on) != (Settings.packing, Settings.loss_on):
+            raise MoDError("--packing and --loss-on have no effect without --data.")
+        self.dense = find_dense(model, self.config, settings.reference)
+        self.tokenizer = find_tokenizer(model)
+        self.facts: dict[str, Any] = {}
+        if self.saved:
+            resuming.check_same_settings(self.saved, self.settings)
+
+    def start(self, processes: Processes) -> Loop:
+        settings, saved, text = self.settings, self.saved, None
+        if processes.sharded:
+            preparing.check_shardable(self.model, settings)
+        per_step = settings.batch_size * (settings.accumulate or 1) * processes.count
+        windows = (settings.steps or 10**9) * per_step
+        limit = max(TOKEN_LIMIT, (settings.steps or 0) * per_step * (settings.length or 0))
+        limit = saved["token_limit"] if saved else limit
+        if settings.data is not None:
+            tokenizer = load_tokenizer(self.model, self.tokenizer)
+            shape = settings.length or 0, settings.packing, settings.loss_on
+            text = load_examples(settings.data, settings.column, tokenizer, self.config, *shape, limit)
+            preparing.check_length(text)
+        identity = {"windows_per_step": per_step, "data": text and text.fingerprint()}
+        identity |= {"model": resuming.model_fingerprint(self.model)}
+        identity |= {"teacher": self.dense and resuming.model_fingerprint(self.dense)}
+        if saved:
+            resuming.check_same(saved, identity)
+
+        routed, teacher, self.settings = preparing.load_models(self.model, self.dense, settings, processes)
+        examples: Any = text
+        if text is None and saved:
+            examples = whole_windows(next(tensor for name, tensor in self.folder.tensors() if name == "sampled"))
+        elif text is None:
+            examples = preparing.sampled_text(teacher or routed, self.tokenizer, settings, windows, processes.main)
+        batches = Batches(examples, settings.eval_windows, settings.seed)
+        processes.accelerator.wait_for_everyone()  # all have looked at the folder as it was
+        if processes.main:
+            self.folder.path.mkdir(parents=True, exist_ok=True)
+            self.folder.metrics.touch()
+        preparing.set_routing(routed, self.config, None if saved else batches, processes, self.folder.path)
+        loop = Loop(Student(routed, teacher, self.settings), batches, self.settings, processes)
+        if saved:
+            loop.restore(saved, self.folder.tensors())
+        self.facts = {"chosen": self.chosen, "settings": asdict(self.settings), "identity": identity}
+        self.facts |= {"token_limit": limit, "before": saved["before"] if saved else loop.evaluate(processes.main)}
+        self.started -= loop.seconds
+        return loop
+
+    def save(self, loop: Loop) -> None:
+        counts, tensors = loop.state()
+        if not isinstance(loop.batches.text, Packed):
+            tensors = chain(tensors, [("sampled", torch.stack([example.ids for example in loop.batches.text]))])
+        if loop.processes.main:
+            self.folder.save(loop.step, self.facts | counts, tensors)
+        elif loop.processes.sharded:
+            deque(tensors, 0)
+        loop.processes.accelerator.wait_for_everyone()  # a launcher kills the rest when one process ends
+
+    def finish(self, loop: Loop) -> None:
+        """Set the thresholds again, measure, and write `out`."""
+        settings, student, processes, model = self.settings, loop.student, loop.processes, loop.student.model
+        student.learning(False)
+        count = max(1, max(4096, min(loop.tokens, THRESHOLD_TOKENS)) // loop.batches.length)
+        grid = self.config.budgets if settings.adapter else model.config.budgets  # an adapter has no config of its own
+        recalibrate(model.model, loop.batches.windows(count), loop.steering.targets, grid, processes.main)
+        step = self._describe(loop)
+        model.config.backbone_trained |= settings.train != "routers"
+        backbone = backbone_tensors(student, self.model, settings)
+        if not processes.main:
+            deque(backbone if settings.train == "all" else (), 0)
+            processes.accelerator.end_training()
             return
-        trained = len(history) * per_step * probe.shape[1]
-        recalibrate(routed.model, windows(spaced(used, max(4096, min(trained, THRESHOLD_TOKENS)) // length)))
-        settings: dict[str, Any] = {"budget": config.budget, "steps": len(history), "planned_steps": steps}
-        settings |= {"max_minutes": max_minutes, "batch_size": batch_size, "length": length}
-        settings |= {"learning_rate": learning_rate, "column": column, "dtype": dtype_name(routed.dtype), "seed": seed}
-        settings |= {"processes": accelerator.num_processes, "tokens": trained}
-        step = Step("finetune", settings)
-        step.set_data(data)
-        step.results = measure(routed, checked) | {"held_out": bool(held_out)}
-        step.checks["before"] = before
-        state = routing_state(routed)
-        backbone = ((name, tensor) for name, tensor in stored_tensors(str(model)) if name not in state)
-        step.checks["identical_tensors"] = write_checkpoint(
-            folder, backbone, state, routed.config, routed.generation_config
+        with staged(self.out) as folder:
+            if settings.adapter:
+                write_adapter(folder, student, self.model)
+            else:
+                written = write_checkpoint(
+                    folder, backbone, routing_state(model), model.config, model.generation_config
+                )
+                step.checks |= {"identical_tensors": written} if settings.train == "routers" else {}
+            if processes.sharded:
+                processes.accelerator.end_training()
+            if self.tokenizer is not None:
+                self.tokenizer.save_pretrained(folder)
+            (folder / RECIPE).write_text(settings.as_yaml(), "utf-8")
+            plot(Path(shutil.copy(self.folder.metrics, folder)), folder / PLOT)
+            if self.folder.logs.is_dir():
+                shutil.copytree(self.folder.logs, folder / self.folder.logs.name)
+            step.seconds = time.monotonic() - self.started
+            record(folder, step, parent=self.model)
+            Parent(self.model).copy_card(folder)
+            write_card(folder, self.out.name)
+
+    def _describe(self, loop: Loop) -> Step:
+        settings, main = self.settings, loop.processes.main
+        public = {name: value for name, value in asdict(settings).items() if name not in ("data", "device")}
+        public |= {"reference": settings.reference and public_name(settings.reference)}
+        public |= {"steps": loop.step, "planned_steps": settings.steps, "tokens": loop.tokens}
+        step = Step("finetune", public | {"processes": loop.processes.count})
+        step.set_data(settings.data)
+        original = self.dense or (
+            settings.train != "routers" and not self.config.backbone_trained and self.config.source
         )
-        if tokenizer is not None:
-            tokenizer.save_pretrained(folder)
-        (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in history))
-        step.seconds = time.monotonic() - started
-        record(folder, step, parent=model)
-        Parent(model).copy_card(folder)
-        write_card(folder, Path(out).name)
-    if repository is not None:
-        upload(Path(out), repository, retry_advice(out, repository))
-
-
-def _config_to_train(model: Name, budget: float | None) -> MoDConfig:
-    config = routed_config(model, None)
-    if not config.is_calibrated:
-        config.budget = budget if budget is not None or config.selection == "topk" else 0.75
-        config._check_routing()
-        config.budgets = config.default_budgets()
-    elif budget is not None:
-        config.budget = budget
-    config.check()
-    if config.budget == 1 or (config.selection == "threshold" and config.target_budget(config.budget) > 0.995):
-        raise MoDError(
-            f"At budget {config.budget:g} no token is skipped, so there is nothing to train. Lower --budget."
-        )
-    return config
-
-
-def _accelerator(device: str | None) -> Accelerator:
-    chosen = pick_device(device)
-    if chosen.index is not None and "WORLD_SIZE" not in os.environ:
-        os.environ["ACCELERATE_TORCH_DEVICE"] = str(chosen)
-    accelerator = Accelerator(cpu=chosen.type == "cpu")  # unless it is told, Accelerate leaves CPU processes unjoined
-    if accelerator.num_processes != int(os.environ.get("WORLD_SIZE", 1)):
-        raise MoDError("The processes did not join. Start them with `accelerate launch`, or on CPUs with `torchrun`.")
-    if accelerator.distributed_type.value.split("_")[0] not in ("NO", "MULTI"):
-        raise MoDError(f"{accelerator.distributed_type.value} is not supported. Launch with plain data parallelism.")
-    return accelerator
-
-
-def _start(
-    accelerator: Accelerator, model: MoDForCausalLM, config: MoDConfig, text: Any, scratch: Path | None, seed: int
-) -> None:
-    """Put the model at the budget to train for. One without calibration gets it now, in the main process."""
-    calibrated = model.config.is_calibrated
-    model.config.budgets, model.config.budget = config.budgets, config.budget
-    if calibrated:
-        return
-    table = model.model.budget_table
-    if accelerator.is_main_process:
-        calibrate(model, calibration_windows(model, text, None, None, seed)[0], scratch, seed)
-    tables = broadcast_object_list([table.capacities.cpu(), table.thresholds.cpu()])
-    table.capacities, table.thresholds = (tensor.to(accelerator.device) for tensor in tables)
-    broadcast([parameter.data for parameter in model.model.routes.parameters()])
+        step.results = loop.evaluate(main) | {"held_out": bool(loop.batches.held_out)}
+        step.results["reference"] = public_name(original) if original else None
+        step.checks["before"] = self.facts["before"]
+        return step

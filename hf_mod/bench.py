@@ -34,6 +34,7 @@ def bench(
     *,
     column: str | None = None,
     budget: float | None = None,
+    hold_budget: bool | None = None,
     prompt_tokens: int | None = None,
     new_tokens: int | None = None,
     batch_size: int = 1,
@@ -62,7 +63,7 @@ def bench(
         raise MoDError(f"The prompt and the new tokens come to {length}, and this model reads {limit}. Use fewer.")
     passages = _passages(data, column, load_tokenizer(model, tokenizer), config, length, (runs + 1) * batch_size)
 
-    with routed_model(model, budget, device, dtype) as routed:
+    with routed_model(model, budget, device, dtype, hold_budget) as routed:
         stock, routed = stock_twin(routed), routed if quantize is None else quantized(routed, quantize)
         generators = dict(
             zip(SIDES, (stock.generate, partial(routed.generate, budget=1.0), routed.generate), strict=True)

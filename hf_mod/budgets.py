@@ -69,6 +69,14 @@ class BudgetTable(FullPrecision):
         return list(last[1])
 
     def _interpolate(self, config: MoDConfig, budget: float | None, static: bool) -> list[Setting | None]:
+        capacities, thresholds = self.row(config, budget)
+        return [
+            None if runs_dense(config, capacity) else Setting(capacity, threshold)
+            for capacity, threshold in zip(capacities, thresholds if static else thresholds.tolist(), strict=True)
+        ]
+
+    def row(self, config: MoDConfig, budget: float | None) -> tuple[list[float], Tensor]:
+        """Each unit's capacity and threshold at any budget."""
         budgets, target = config.budgets, config.target_budget(budget)
         above = min(max(len([known for known in budgets if known < target]), 1), len(budgets) - 1)
         weight = min(max((target - budgets[above - 1]) / (budgets[above] - budgets[above - 1]), 0.0), 1.0)
@@ -83,11 +91,7 @@ class BudgetTable(FullPrecision):
         offsets = self.thresholds[rows] - known
         gap = known[1] - known[0]
         share = torch.where(gap.abs() > 1e-3, (normal - known[0]) / gap, weight).clamp(0, 1)
-        thresholds = normal + offsets[0].lerp(offsets[1], share)
-        return [
-            None if runs_dense(config, capacity) else Setting(capacity, threshold)
-            for capacity, threshold in zip(capacities, thresholds if static else thresholds.tolist(), strict=True)
-        ]
+        return capacities, normal + offsets[0].lerp(offsets[1], share)
 
 
 def even_capacities(config: MoDConfig) -> Tensor:

@@ -18,6 +18,7 @@ class GrowingLayer(DynamicLayer):
     keys: Tensor
     values: Tensor
     _room: tuple[Tensor, Tensor] | None = None
+    debts: Tensor | None = None  # in the first layer, with `hold_budget`: [rows, tokens, units], on the CPU
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if torch.is_grad_enabled():  # autograd needs earlier steps left as they were, even for a query's gradient
@@ -55,13 +56,40 @@ class GrowingLayer(DynamicLayer):
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
+    def debts_up_to(self, tokens: int, rows: int, units: int) -> Tensor:
+        """`debts`, with zeros for the tokens that ran while the budget was not held."""
+        debts = torch.zeros(rows, 0, units, dtype=torch.float64) if self.debts is None else self.debts
+        return debts if debts.shape[1] == tokens else torch.constant_pad_nd(debts, (0, 0, 0, tokens - debts.shape[1]))
+
+    def crop(self, tokens_to_remove: int) -> None:
+        self._crop(tokens_to_remove)
+        if self.debts is not None:
+            self.debts = self.debts[:, : self.get_seq_length()]
+
+    def _crop(self, tokens_to_remove: int) -> None:
+        super().crop(tokens_to_remove)
+
     def batch_select_indices(self, indices: Tensor) -> None:
+        indices = torch.as_tensor(indices)
+        self._select(indices)
+        if self.debts is not None:
+            self.debts = self.debts[indices.cpu()]
+
+    def _select(self, indices: Tensor) -> None:
         if self.is_initialized:
-            indices = torch.as_tensor(indices, device=self.keys.device)
+            indices = indices.to(self.keys.device)
             self.keys, self.values, self._room = self.keys[indices], self.values[indices], None
 
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._repeat(repeats)
+        if self.debts is not None:
+            self.debts = self.debts.repeat_interleave(repeats, dim=0)
+
+    def _repeat(self, repeats: int) -> None:
+        super().batch_repeat_interleave(repeats)
+
     def reset(self) -> None:
-        self._room = None
+        self._room = self.debts = None
         super().reset()
 
 
@@ -120,17 +148,17 @@ class RaggedLayer(GrowingLayer):
         """Tokens seen, not entries stored: `generate` slices its input by this."""
         return 0 if self.entries is None else self.entries.shape[1]
 
-    def crop(self, tokens_to_remove: int) -> None:
+    def _crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove > 0:
             raise MoDError(f"crop takes minus the number of tokens to remove, not {tokens_to_remove}.")
         if tokens_to_remove and self.entries is not None:
             self._retain(self.entries[:, : int(tokens_to_remove)])
 
-    def batch_select_indices(self, indices: Tensor) -> None:
+    def _select(self, indices: Tensor) -> None:
         if self.entries is not None:
-            self._retain(self.entries[torch.as_tensor(indices, device=self.entries.device)])
+            self._retain(self.entries[indices.to(self.entries.device)])
 
-    def batch_repeat_interleave(self, repeats: int) -> None:
+    def _repeat(self, repeats: int) -> None:
         if self.entries is not None:
             self.entries = self.entries.repeat_interleave(repeats, dim=0)
 
@@ -157,5 +185,6 @@ def prepare_cache(config: MoDConfig, cache: Cache | None) -> Cache:
 
 def cache_bytes(cache: Cache) -> int:
     """The memory that a cache, routed or stock, has allocated."""
-    tensors = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values", "entries")]
+    names = "keys", "values", "entries", "debts"
+    tensors = [getattr(layer, name, None) for layer in cache.layers for name in names]
     return sum(tensor.untyped_storage().nbytes() for tensor in tensors if tensor is not None)

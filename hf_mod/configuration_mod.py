@@ -23,6 +23,7 @@ _CHOICES = {
     "gate": ("none", "sigmoid"),
     "causal": ("router", "predictor"),
     "keep_kv": (True, False),
+    "hold_budget": (True, False),
 }
 # Other tools look for these on the outer config.
 _FROM_BACKBONE = frozenset(
@@ -53,10 +54,12 @@ class MoDConfig(PreTrainedConfig):
         bypass_rank: Rank of the linear stand-in that a skipped token gets. 0 for none.
         keep_kv: Whether a token that skips attention still leaves its keys and values.
         budget: Decoder FLOPs as a share of the dense decoder's. 1.0 turns routing off.
+        hold_budget: In `eval()`, move the thresholds within each sequence so that it keeps to the budget.
         capacity: With top-k, the share of tokens that each router lets through while `budget` is None.
         routing_loss_weight: Weight of the routing loss in the training loss.
         budgets: The rising budgets that the checkpoint holds thresholds for. Calibration sets it.
         source: The Hub id or folder name of the dense model that this one was converted from.
+        backbone_trained: Whether fine-tuning has changed the backbone, so that budget 1.0 is no longer `source`.
     """
 
     model_type = "mod"
@@ -74,10 +77,12 @@ class MoDConfig(PreTrainedConfig):
     bypass_rank: Any = None
     keep_kv: Any = None
     budget: float | None = None
+    hold_budget: bool = False
     capacity: float | None = None
     routing_loss_weight: Any = None
     budgets: Any = None
     source: str | None = None
+    backbone_trained: bool = False
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:

@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,22 +12,22 @@ from transformers import PreTrainedModel
 
 from .bench import stock_twin
 from .cache import cache_bytes
-from .data import Data, check_data, describe_data
+from .data import Data, Example, check_data, describe_data
 from .errors import MoDError
 from .loading import (
     Name,
     check_count,
     dtype_name,
+    load_examples,
     load_model,
     load_tokenizer,
-    load_windows,
     public_name,
-    read_config,
     routed_config,
     routed_model,
     window_length,
 )
 from .modeling_mod import MoDForCausalLM
+from .original import find_dense
 from .progress import track
 from .quantize import check_method, quantized
 
@@ -39,7 +41,10 @@ def evaluate(
     data: Data,
     *,
     column: str | None = None,
+    packing: str = "joined",
+    loss_on: str = "all",
     budget: float | None = None,
+    hold_budget: bool | None = None,
     reference: Name | None = None,
     windows: int = 32,
     length: int | None = None,
@@ -50,40 +55,65 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score evenly spaced `windows` of `length` tokens (512 by default) under causal routing.
 
-    The dense side is `reference`, or else the model's own backbone with routing off. It is never quantised.
+    The dense side is `reference`, or else the original: the model's own backbone with routing off, or its source if
+    the backbone has been trained. It is never quantised.
     """
     check_count("The number of windows", windows)
     check_method(quantize)
     config = routed_config(model, budget)
     check_data(data, column=column)
-    if reference is not None:
-        other = read_config(reference)
-        if other.get("text_config", other).get("vocab_size", config.vocab_size) != config.vocab_size:
-            raise MoDError(f"{reference} has another vocabulary than the model, so the two cannot be compared.")
-    text = load_windows(data, column, load_tokenizer(model, tokenizer), config, window_length(config, length))
-    with routed_model(model, budget, device, dtype) as routed:
-        dense = None if reference is None else load_model(reference, routed.device, routed.dtype)
+    found = find_dense(model.name_or_path or None if isinstance(model, MoDForCausalLM) else model, config, reference)
+    length = window_length(config, length)
+    text = load_examples(data, column, load_tokenizer(model, tokenizer), config, length, packing, loss_on)
+    chosen = [text[index] for index in range(0, len(text), max(1, len(text) // windows))[:windows]]
+    with routed_model(model, budget, device, dtype, hold_budget) as routed:
+        dense = None if found is None else load_model(found, routed.device, routed.dtype)
+        if reference is None and isinstance(dense, MoDForCausalLM):  # an adapter's base
+            dense.set_budget(1.0)
         if quantize is not None:
             dense, routed = stock_twin(routed) if dense is None else dense, quantized(routed, quantize)
-        figures = measure(routed, text.evenly(windows), dense)
-    name = None if reference is None else public_name(reference)
-    return figures | {"data": describe_data(data), "reference": name, "quantize": quantize}
+        figures = measure(routed, chosen, dense)
+    name = None if found is None else public_name(found)
+    figures |= {"data": describe_data(data), "packing": packing, "loss_on": loss_on}
+    return figures | {"reference": name, "quantize": quantize}
+
+
+def _documents(windows: Tensor | Sequence[Example]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each one's ids, and the places whose next token counts."""
+    for window in windows:
+        if isinstance(window, Tensor):
+            yield window, torch.arange(len(window) - 1)
+        else:
+            starts = (window.positions[window.real] == 0).nonzero()[1:, 0].tolist()
+            parts = (field[window.real].tensor_split(starts) for field in (window.ids, window.targets))
+            yield from ((ids, targets[1:].nonzero()[:, 0]) for ids, targets in zip(*parts, strict=True))
 
 
 @torch.no_grad()
-def measure(model: MoDForCausalLM, windows: Tensor, reference: PreTrainedModel | None = None) -> dict[str, Any]:
-    """The figures for `windows`, [count, length], of a model in `eval()`."""
+def measure(
+    model: MoDForCausalLM,
+    windows: Tensor | Sequence[Example],
+    reference: PreTrainedModel | None = None,
+    as_dense: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    show: bool = True,
+) -> dict[str, Any]:
+    """The figures for `windows` of a model in `eval()`. `as_dense` takes its adapters off for its own dense pass."""
     sums: Any = Counter()
-    for ids in track(windows.to(model.device).split(1), "Scoring"):
+    for document, places in track(list(_documents(windows)), "Scoring", show):
+        ids = document[None].to(model.device)
         routed = model.model(ids, use_cache=True, output_routing=True)
-        dense = model.model(ids, use_cache=True, budget=1.0) if reference is None else reference(ids, use_cache=True)
+        with as_dense():
+            dense = (
+                model.model(ids, use_cache=True, budget=1.0) if reference is None else reference(ids, use_cache=True)
+            )
+        sums.update(tokens=len(document), predicted=len(places))
         sums.update(
             flops=float(routed.routing.flops.sum()),
             dense_flops=float(routed.routing.dense_flops.sum()),
             cache=cache_bytes(routed.cache),
             dense_cache=cache_bytes(dense.cache),
         )
-        for rows in torch.arange(ids.shape[1] - 1, device=ids.device).split(LOGIT_ROWS):
+        for rows in places.to(ids.device).split(LOGIT_ROWS) if len(places) else ():
             ours = model._logits(routed.last_hidden_state[0, rows]).float().log_softmax(-1)
             theirs = model._logits(dense.last_hidden_state[0, rows]) if reference is None else dense.logits[0, rows]
             theirs, targets = theirs.float().log_softmax(-1), ids[0, rows + 1, None]
@@ -95,8 +125,10 @@ def measure(model: MoDForCausalLM, windows: Tensor, reference: PreTrainedModel |
             )
     if not math.isfinite(sums["loss"] + sums["dense_loss"]):
         raise MoDError(f"The model's output is not finite in {dtype_name(model.dtype)}. Check its weights or dtype.")
-    count, length = windows.shape
-    predicted, head = count * (length - 1), model.model.costs.head * count * length
+    if not sums["predicted"]:
+        raise MoDError("The windows that were picked hold no answer to score. Use more windows, or --loss-on all.")
+    count, length = len(windows), len(windows[0] if isinstance(windows, Tensor) else windows[0].ids)
+    predicted, head = sums["predicted"], model.model.costs.head * sums["tokens"]
     return {
         "perplexity": math.exp(sums["loss"] / predicted),
         "dense_perplexity": math.exp(sums["dense_loss"] / predicted),
@@ -104,6 +136,7 @@ def measure(model: MoDForCausalLM, windows: Tensor, reference: PreTrainedModel |
         "kl": sums["kl"] / predicted,
         "top1_agreement": sums["agreed"] / predicted,
         "budget": model.config.target_budget(model.config.budget),
+        "hold_budget": model.config.hold_budget,
         "realised_budget": sums["flops"] / sums["dense_flops"],
         "model_flop_share": (sums["flops"] + head) / (sums["dense_flops"] + head),
         "cache_bytes": sums["cache"] // count,

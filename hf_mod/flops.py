@@ -24,6 +24,8 @@ class Unit(NamedTuple):
 class Costs:
     """FLOPs for one token under a `MoDConfig`. The arguments may be numbers or tensors."""
 
+    as_saved = False  # count a wrapped fused projection as a plain one, which it will be once training is over
+
     def __init__(self, config: PreTrainedConfig) -> None:
         self.shape = shape = Shape.of(config.text_config)
         self.units: list[Unit] = config.routed_units()
@@ -35,7 +37,7 @@ class Costs:
         self.head = 2 * shape.width * config.text_config.vocab_size
         self.router = 2 * shape.width + 2 * (shape.width + 1) * config.predictor_width
         self.bypass = 4 * shape.width * config.bypass_rank
-        context = min(CONTEXT, config.text_config.max_position_embeddings)
+        self.context = context = min(CONTEXT, config.text_config.max_position_embeddings)
         by_window = {
             window: sum(min(seen, window or seen) for seen in range(1, context + 1)) / context
             for window in set(shape.windows)

@@ -18,6 +18,7 @@ def generate(
     prompt: str,
     *,
     budget: float | None = None,
+    hold_budget: bool | None = None,
     max_new_tokens: int = 64,
     temperature: float = 0.0,
     repetition_penalty: float | None = None,
@@ -62,7 +63,7 @@ def generate(
         options["repetition_penalty"] = repetition_penalty
     if stream:
         options["streamer"] = TextStreamer(tokenizer, skip_prompt=chat, skip_special_tokens=True)
-    with routed_model(model, budget, device, dtype) as routed, torch.no_grad(), torch.random.fork_rng():
+    with routed_model(model, budget, device, dtype, hold_budget) as routed, torch.no_grad(), torch.random.fork_rng():
         routed = routed if quantize is None else quantized(routed, quantize)
         torch.manual_seed(seed)
         ids = ids.to(routed.device)

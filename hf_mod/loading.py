@@ -1,5 +1,6 @@
 """Opening the models that commands are given, with errors that say what is wrong."""
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from .configuration_mod import MoDConfig
-from .data import Data, Windows, load_tokens
+from .data import TOKEN_LIMIT, Data, Packed, Tokens, Windows, load_tokens
 from .errors import MoDError
 from .flops import CONTEXT
 from .modeling_mod import MoDForCausalLM
@@ -22,6 +23,7 @@ from .progress import note
 Name = str | os.PathLike[str]  # a folder or a Hub id
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+PACKINGS, LOSS_ON = ("apart", "joined"), ("answers", "all")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -60,6 +62,11 @@ def check_count(name: str, value: int, least: int = 1) -> None:
         raise MoDError(f"{name} must be at least {least}, not {value}.")
 
 
+def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise MoDError(f'{name} must be {", ".join(choices[:-1])} or {choices[-1]}, not "{value}".')
+
+
 def public_name(name: Name) -> str:
     """A Hub id as it is, and a folder without its path."""
     return Path(name).resolve().name if os.path.exists(name) or os.path.isabs(name) else str(name)
@@ -76,6 +83,20 @@ def explained(name: Name) -> Iterator[None]:
         raise MoDError(f"The weights of {name} are damaged, or hold code that is not safe to unpickle.") from None
     except (OSError, ValueError, SafetensorError) as error:
         raise MoDError(f"Cannot load {name}: {str(error).strip().partition(chr(10))[0]}") from error
+
+
+def adapter_base(name: Name) -> str | None:
+    """If `name` is the folder of a PEFT adapter, the model that it goes over."""
+    file = Path(name, "adapter_config.json")
+    if not file.is_file() or Path(name, "config.json").is_file():
+        return None
+    with explained(name):
+        base = json.loads(file.read_bytes()).get("base_model_name_or_path")
+    if not base or not (Path(base, "config.json").is_file() or HUB_ID.fullmatch(base)):
+        raise MoDError(
+            f"{name} is an adapter for {base}, which is not there. Correct base_model_name_or_path in {file}."
+        )
+    return base
 
 
 def read_config(name: Name) -> dict[str, Any]:
@@ -108,6 +129,9 @@ def routed_config(model: Name | MoDForCausalLM, budget: float | None) -> MoDConf
         config = model.config
     elif isinstance(model, torch.nn.Module):
         raise MoDError(f"A {type(model).__name__} is not a routed model. Convert it first, with hf_mod.convert.")
+    elif (base := adapter_base(model)) is not None:
+        config = routed_config(base, None)
+        config.backbone_trained = True
     elif read_config(model)["model_type"] != MoDConfig.model_type:
         raise MoDError(f"{model} is not a routed model. Convert it first: hf-mod convert {model} OUT")
     else:
@@ -120,6 +144,12 @@ def routed_config(model: Name | MoDForCausalLM, budget: float | None) -> MoDConf
 
 def load_model(name: Name, device: Any, dtype: Any, **options: Any) -> PreTrainedModel:
     """A routed or dense model, in `eval()`. A checkpoint that lacks a tensor is refused, not filled in at random."""
+    if (base := adapter_base(name)) is not None:
+        from peft import PeftModel  # it takes seconds to import
+
+        model = load_model(base, device, dtype, **options)
+        with explained(name):
+            return PeftModel.from_pretrained(model, str(name)).merge_and_unload()
     device = pick_device(device)
     options = {"dtype": pick_dtype(dtype, device), "device_map": device, "trust_remote_code": False, **options}
     with explained(name):
@@ -132,18 +162,23 @@ def load_model(name: Name, device: Any, dtype: Any, **options: Any) -> PreTraine
 
 
 @contextmanager
-def routed_model(model: Name | MoDForCausalLM, budget: float | None, device: Any, dtype: Any) -> Iterator[Any]:
+def routed_model(
+    model: Name | MoDForCausalLM, budget: float | None, device: Any, dtype: Any, hold_budget: bool | None = None
+) -> Iterator[Any]:
     """The model in `eval()` at this budget. One that is in memory already is left as it was found."""
     if isinstance(model, MoDForCausalLM) and (device is not None or dtype is not None):
         raise MoDError("device and dtype apply when a model is loaded. Move one that is in memory with .to().")
     routed = model if isinstance(model, MoDForCausalLM) else load_model(model, device, dtype)
-    was_training, own_budget = routed.training, routed.config.budget
+    was_training, own = routed.training, (routed.config.budget, routed.config.hold_budget)
     try:
         if budget is not None:
             routed.set_budget(budget)
+        if hold_budget is not None:
+            routed.config.hold_budget = hold_budget
         yield routed.eval()
     finally:
-        routed.train(was_training).config.budget = own_budget
+        routed.train(was_training)
+        routed.config.budget, routed.config.hold_budget = own
 
 
 def find_tokenizer(model: Name | PreTrainedModel, trust_remote_code: bool = False, **access: Any) -> Any:
@@ -177,14 +212,36 @@ def check_vocabulary(highest_id: int, config: PreTrainedConfig) -> None:
         raise MoDError(f"The tokenizer gives ids past the model's {config.vocab_size}. Is it this model's tokenizer?")
 
 
+def _load_text(
+    data: Data, column: str | None, tokenizer: Any, config: PreTrainedConfig, limit: int = TOKEN_LIMIT
+) -> Tokens:
+    tokens = load_tokens(data, tokenizer, column=column, limit=limit)
+    if tokens.truncated:
+        note(f"Using the first {len(tokens):,} tokens of the data.")
+    check_vocabulary(int(tokens.ids.max(initial=0)), config)
+    return tokens
+
+
 def load_windows(
     data: Data, column: str | None, tokenizer: Any, config: PreTrainedConfig, length: int, fewest: int = 0
 ) -> Windows:
-    tokens = load_tokens(data, tokenizer, column=column)
+    tokens = _load_text(data, column, tokenizer, config)
     if len(tokens) < fewest:
         raise MoDError(f"There is too little text to learn from: {len(tokens)} tokens. Give a few thousand or more.")
-    if tokens.truncated:
-        note(f"Using the first {len(tokens):,} tokens of the data.")
-    windows = tokens.windows(length)
-    check_vocabulary(int(tokens.ids.max()), config)
-    return windows
+    return tokens.windows(length)
+
+
+def load_examples(
+    data: Data,
+    column: str | None,
+    tokenizer: Any,
+    config: PreTrainedConfig,
+    length: int,
+    packing: str,
+    loss_on: str,
+    limit: int = TOKEN_LIMIT,
+) -> Packed:
+    check_choice("--packing", packing, PACKINGS)
+    check_choice("--loss-on", loss_on, LOSS_ON)
+    tokens = _load_text(data, column, tokenizer, config, limit)
+    return tokens.packed(length, apart=packing == "apart", answers_only=loss_on == "answers")

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .batch import Batch
+from .errors import MoDError
 from .report import RoutingReport
 from .selection import Decision
 
@@ -30,6 +31,27 @@ def membership_loss(decisions: Iterable[Decision], batch: Batch) -> Tensor:
     """[tokens]: how badly the causal scores predict top-k's choice, as binary cross-entropy over the units."""
     losses = [F.binary_cross_entropy_with_logits(d.margin, d.keep.to(d.margin), reduction="none") for d in decisions]
     return torch.stack(losses).mean(0).masked_fill(batch.first, 0)
+
+
+def insist_on(routing_loss: Tensor, hidden: Tensor) -> None:
+    """Fail a backward pass that reaches `hidden` without the routing loss: the routers would drift off the budget.
+
+    The loss is computed later than the hidden states, so autograd visits it earlier.
+    """
+    if not (routing_loss.requires_grad and hidden.requires_grad) or torch.compiler.is_compiling():
+        return
+    visits: list[None] = []
+
+    def check(gradient: Tensor) -> None:
+        if not visits:
+            raise MoDError(
+                "This training loss leaves out the routing loss. With TRL, subclass SFTTrainer and set "
+                "`compute_loss = transformers.Trainer.compute_loss`. In a loop of your own, add output.routing_loss. "
+                "To train without it, set config.routing_loss_weight to 0."
+            )
+
+    routing_loss.register_hook(lambda gradient: visits.append(None))
+    hidden.register_hook(check)
 
 
 def next_token_labels(labels: Tensor, batch: Batch) -> Tensor:

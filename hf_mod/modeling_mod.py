@@ -20,7 +20,8 @@ from .errors import MoDError
 from .families import family_named
 from .flops import Costs, Unit
 from .generation import RoutedGenerationMixin
-from .losses import IGNORED, budget_loss, membership_loss, next_token_labels
+from .holding import Hold
+from .losses import IGNORED, budget_loss, insist_on, membership_loss, next_token_labels
 from .products import call, project
 from .pushing import PushingMixin
 from .report import RoutingReport, make_report
@@ -122,6 +123,8 @@ class MoDModel(MoDPreTrainedModel):
         output = self._decode(x, batch, cache, **kwargs)
         if output.routing_loss is not None:
             output.routing_loss = output.routing_loss.mean()
+            if self.config.routing_loss_weight:  # trainers that bring their own head call this, and know of no loss
+                insist_on(output.routing_loss, output.last_hidden_state)
         return output
 
     def _enter(
@@ -210,10 +213,14 @@ class MoDModel(MoDPreTrainedModel):
             cache = prepare_cache(config, None)
 
         settings = self._settings(budget, topk)
+        hold = None
+        if config.hold_budget and settings and not (learning or topk):
+            hold = Hold(self.costs, settings, config.target_budget(budget), batch, cache)
         wants_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
         states: list[Tensor] | None = [] if wants_states else None
         if states is None and not output_routing and (step := lean_step(self, x, batch)) is not None:
-            return MoDModelOutput(self._leave(step(x, batch, cache, self._units(settings), settings), batch), cache)
+            x = step(x, batch, cache, self._units(settings), settings, hold)
+            return MoDModelOutput(self._leave(x, batch), cache)
 
         layers, in_place = self._layers(), states is None and not torch.is_grad_enabled()
         x = x.clone() if in_place else x  # it may be the caller's inputs_embeds
@@ -222,13 +229,16 @@ class MoDModel(MoDPreTrainedModel):
             if states is not None and unit.kind != "mlp":
                 states.append(batch.unflatten(x))
             store = None if cache is None else cache.layers[unit.layer]
-            stage = Stage(config, layers[unit.layer], unit.kind, batch, store, in_place)
+            rule = None if hold is None else partial(hold.keep, unit)
+            stage = Stage(config, layers[unit.layer], unit.kind, batch, store, in_place, rule)
             run = partial(self._run, stage, unit, settings.get(unit), masked, topk)
             replay = self.gradient_checkpointing and learning and torch.is_grad_enabled()
             replay = replay and stage.layer.module.gradient_checkpointing  # off in some layers with every_n_layers
             x, *decision = self._gradient_checkpointing_func(run, x) if replay else run(x)
             if decision:
                 decisions[unit] = Decision(*decision)
+        if hold is not None:
+            hold.close()
         hidden = self._leave(x, batch)
 
         report = make_report(self.costs, layers, batch, decisions, cache) if output_routing or masked else None

@@ -19,13 +19,16 @@ def note(message: str) -> None:
 
 
 @contextmanager
-def progress(description: str, total: int, show: bool = True) -> Iterator[Callable[..., None]]:
+def progress(
+    description: str, total: int | None, show: bool = True, done: int = 0, timed: bool = True
+) -> Iterator[Callable[..., None]]:
     """Gives a function to call after each of `total` steps, optionally with a few words of status."""
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(True, True)
+    columns = [TextColumn("{task.description}"), BarColumn(40 if timed else 12), MofNCompleteColumn()]
+    columns += [TimeRemainingColumn(True, True)] if timed else []
     logging = show and not console.is_terminal
-    done, logged = 0, time.monotonic()
+    logged = time.monotonic()
     with Progress(*columns, TextColumn("{task.fields[status]}"), console=console, disable=logging or not show) as bar:
-        task = bar.add_task(description, total=total, status="")
+        task = bar.add_task(description, total=total, completed=done, status="")
 
         def advance(status: str = "") -> None:
             nonlocal done, logged
@@ -33,7 +36,7 @@ def progress(description: str, total: int, show: bool = True) -> Iterator[Callab
             bar.update(task, completed=done, status=status)
             if logging and (done == total or time.monotonic() - logged > LOG_EVERY):
                 logged = time.monotonic()
-                note(f"{description} {done}/{total} {status}".rstrip())
+                note(f"{description} {done}/{total or '?'} {status}".rstrip())
 
         yield advance
 

@@ -61,7 +61,8 @@ def make_report(
         layer, decision = layers[unit.layer], decisions.get(unit)
         runs = torch.ones_like(dense) if decision is None else decision.straight_through(batch.first).to(dtype)
         if decision is not None:
-            projections = projections + costs.projections(unit, runs, layer.whole_qkv) - costs.projections(unit)
+            whole_qkv = layer.whole_qkv and not costs.as_saved
+            projections = projections + costs.projections(unit, runs, whole_qkv) - costs.projections(unit)
         if unit.kind != "mlp":
             seen = in_sight[layer.window]
             if not costs.keep_kv:

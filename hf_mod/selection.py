@@ -1,5 +1,6 @@
 """Which tokens run a unit. The first token of a sequence always does: it is the attention sink."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from .batch import Batch, Tokens
 from .budgets import Setting
 from .routers import Route
+
+Rule = Callable[[Tensor], Tensor]  # from the tokens' margins to which of them run, in place of `margin > 0`
 
 SHARPNESS = 2.0  # of the straight-through gradient, for scores with a spread of 1
 
@@ -25,12 +28,13 @@ class Decision(NamedTuple):
         return self.keep + (soft - soft.detach())
 
 
-def decide(route: Route, z: Tensor, batch: Batch, setting: Setting, topk: bool) -> Decision:
+def decide(route: Route, z: Tensor, batch: Batch, setting: Setting, topk: bool, rule: Rule | None = None) -> Decision:
     score = route.router(z)[:, 0].to(z.device)
     causal = score if route.predictor is None else route.predictor(z)[:, 0].to(z.device)
     margin = causal - setting.threshold
-    keep = top_k(score.detach(), batch, setting.capacity) if topk else (margin > 0) | batch.first
-    return Decision(score, margin, keep)
+    if topk:
+        return Decision(score, margin, top_k(score.detach(), batch, setting.capacity))
+    return Decision(score, margin, (margin > 0) | batch.first if rule is None else rule(margin))
 
 
 def tokens_kept(capacity: float, length: int) -> int:

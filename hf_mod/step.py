@@ -20,6 +20,7 @@ from .batch import Batch
 from .budgets import Setting
 from .cache import GrowingLayer, RaggedLayer
 from .flops import Unit
+from .holding import Hold
 from .products import bind, is_stock, may_tune, plain_weights
 from .routers import Affine, Bypass, Route, full_precision
 from .stock import StockLayer
@@ -170,8 +171,8 @@ class _Route:
     def score(self) -> Tensor:
         return torch.addmv(*self.router, self.vectors.z)
 
-    def chooses(self, threshold: float) -> bool:
-        return (self.score() if self.predictor is None else self.predictor(self.vectors.z)).item() > threshold
+    def causal_score(self) -> float:
+        return (self.score() if self.predictor is None else self.predictor(self.vectors.z)).item()
 
     def stand_in(self) -> None:
         if self.bypass is not None:
@@ -191,14 +192,19 @@ class Step:
         self.identity = torch.eye(layers[0].shape.head_dim, dtype=dtype)[:, None]
         self.gated, self.keep_kv = decoder.config.gate != "none", decoder.config.keep_kv
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Cache, units: Any, settings: dict[Unit, Setting]) -> Tensor:
+    def __call__(
+        self, x: Tensor, batch: Batch, cache: Cache, units: Any, settings: dict[Unit, Setting], hold: Hold | None
+    ) -> Tensor:
         """The stream after the last layer, [1, width]."""
         stream = self.vectors.x.copy_(x[0])
         rotations = {id(angles): rotate(self.identity, *angles)[:, 0] for angles in batch.rotary.values()}
         for unit in units:
             layer, store, setting = self.layers[unit.layer], cache.layers[unit.layer], settings.get(unit)
             layer.normalise()
-            runs = setting is None or self.routes[unit].chooses(setting.threshold)
+            runs = True
+            if setting is not None:
+                margin = self.routes[unit].causal_score() - setting.threshold
+                runs = margin > 0 if hold is None else hold.choose(unit, [margin])[0]
             if unit.kind != "mlp":
                 if runs or self.keep_kv:
                     layer.store(store, rotations.get(id(rotary_of(layer.layer, batch))), runs)
@@ -218,6 +224,8 @@ class Step:
                 layer.mlp()
             if gated:
                 stream.lerp_(before, 1 - gate)
+        if hold is not None:
+            hold.close()
         return stream[None].clone()
 
 

@@ -11,7 +11,7 @@ from .budgets import Setting
 from .cache import GrowingLayer
 from .configuration_mod import MoDConfig
 from .routers import Route
-from .selection import Decision, decide, split
+from .selection import Decision, Rule, decide, split
 from .stock import StockLayer
 
 
@@ -25,6 +25,7 @@ class Stage:
     batch: Batch
     store: GrowingLayer | None = None
     in_place: bool = False  # whether nothing else needs the stream as it was
+    rule: Rule | None = None
 
     def update(self, x: Tensor, z: Tensor | None, chosen: Tokens, kept: Tensor | None = None) -> Tensor:
         """`f(x)` for the chosen tokens: what the unit adds to the residual stream."""
@@ -41,7 +42,7 @@ class Stage:
     def gathered(self, x: Tensor, route: Route, setting: Setting, topk: bool) -> tuple[Tensor, Decision]:
         """The unit runs on the chosen tokens alone, and the bypass on the others."""
         z = self.layer.normalise(x)
-        decision = decide(route, z, self.batch, setting, topk)
+        decision = decide(route, z, self.batch, setting, topk, self.rule)
         chosen, skipped = split(decision.keep, self.batch, setting.capacity if topk else None)
         update = self.update(x, z, chosen)
         if self.config.gate != "none" or (topk and decision.score.requires_grad):

@@ -12,7 +12,7 @@ from jinja2 import Environment, StrictUndefined, Template
 
 from hf_mod.configuration_mod import MoDConfig
 from hf_mod.errors import MoDError
-from hf_mod.loading import Name, public_name, routed_config
+from hf_mod.loading import Name, adapter_base, public_name, routed_config
 from hf_mod.model_cards.commands import commands
 from hf_mod.model_cards.edits import merge
 from hf_mod.model_cards.inheritance import CARD, LICENCES, Parent, read_card
@@ -55,7 +55,10 @@ class Card:
     def __init__(self, folder: Path) -> None:
         self.folder, self.config, self.steps = folder, routed_config(folder, None), read_steps(folder)
         self.budget = self.config.target_budget(self.config.budget)
-        self.picture = None if self.config.budget == 1 else draw(capacities(folder, self.config), self.budget)
+        self.base = adapter_base(folder)
+        self.picture = (
+            None if self.config.budget == 1 or self.base else draw(capacities(folder, self.config), self.budget)
+        )
         origin = self.steps[0].origin if self.steps else None
         self.origin = dense_parent(self.config).metadata() if origin is None else origin
 
@@ -66,6 +69,7 @@ class Card:
             config=self.config,
             budget=self.budget,
             source=source,
+            adapter_of=self.base and public_name(self.base),
             origin=self.origin,
             licences=[file for file in LICENCES if (self.folder / file).is_file()],
             picture=self.picture and PICTURE,
@@ -73,7 +77,11 @@ class Card:
             measurements=[_measurement(step, self.steps) for step in current_steps(self.steps) if step.results],
             commands=commands(self.steps, source),
         )
-        return merge(METADATA | self.origin, text, [*others, read_card(self.folder / CARD)])
+        return merge(
+            METADATA | self.origin | ({"library_name": "peft"} if self.base else {}),
+            text,
+            [*others, read_card(self.folder / CARD)],
+        )
 
 
 def _measurement(step: Step, steps: list[Step]) -> dict[str, Any]:

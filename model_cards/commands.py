@@ -8,10 +8,19 @@ from hf_mod.recipe import SAMPLED, Step, current_steps
 
 _OPTIONS = {
     "convert": ("column", "preset", "budget", "capacity", "tokens", "dtype", "seed"),
-    "finetune": ("column", "budget", "steps", "max_minutes", "batch_size", "length", "learning_rate", "dtype", "seed"),
-    "eval": ("column", "budget", "reference", "windows", "length", "dtype", "quantize"),
+    "finetune": (
+        *("column", "packing", "loss_on", "length", "train", "lm_weight", "reference", "lora_rank", "routers_first"),
+        *("budget", "budget_range", "steps", "max_minutes", "batch_size", "accumulate", "learning_rate"),
+        *("backbone_rate", "warm_up", "clip", "dtype", "mixed_precision", "eval_windows", "seed"),
+    ),
+    "eval": ("column", "packing", "loss_on", "budget", "reference", "windows", "length", "dtype", "quantize"),
 }
-_SWITCHES = {("calibrate", False): "--no-calibrate", ("trust_remote_code", True): "--trust-remote-code"}
+_SWITCHES = {
+    ("calibrate", False): "--no-calibrate",
+    ("trust_remote_code", True): "--trust-remote-code",
+    ("hold_budget", True): "--hold-budget",
+    ("adapter", True): "--adapter",
+}
 
 
 def commands(steps: list[Step], source: str | None) -> list[str]:
@@ -40,10 +49,12 @@ def _options(step: Step) -> list[str]:
     sources = step.sources or ([] if step.data in (None, SAMPLED) else [str(step.data)])
     words = [word for source in sources for word in ("--data", source)]
     for name in _OPTIONS[step.command]:
-        if settings.get(name) is not None:
-            words += [f"--{name.replace('_', '-')}", str(settings[name])]
+        if (value := settings.get(name)) is not None:
+            words += [f"--{name.replace('_', '-')}", *map(str, value if isinstance(value, list) else [value])]
+    words += [switch for (name, value), switch in _SWITCHES.items() if settings.get(name) is value]
+    if step.command != "convert" and settings.get("hold_budget") is False:
+        words.append("--no-hold-budget")
     if step.command == "convert":
-        words += [switch for (name, value), switch in _SWITCHES.items() if settings.get(name) is value]
         for name in step.settings:
             if name not in (*_OPTIONS["convert"], *(name for name, _ in _SWITCHES)):
                 words += ["--routing", f"{name}={_value(settings[name])}"]

@@ -23,7 +23,8 @@ def record_evaluation(model: Name, data: Data, **options: Any) -> dict[str, Any]
     if (folder / FILE).exists() and not read_steps(folder):
         raise MoDError(f"{folder / FILE} is damaged, or is another tool's. Move it away first.")
     figures = evaluate(model, data, **options)
-    settings = {"column": options.get("column"), "budget": options.get("budget")}
+    settings = {name: options.get(name) for name in ("column", "budget", "hold_budget")}
+    settings |= {name: figures[name] for name in ("packing", "loss_on")}
     settings |= {name: figures[name] for name in ("reference", "windows", "length", "dtype", "quantize")}
     step = Step("eval", settings, results=figures, seconds=time.monotonic() - started)
     step.set_data(data)
@@ -36,4 +37,4 @@ def record_evaluation(model: Name, data: Data, **options: Any) -> dict[str, Any]
 
 
 def _conditions(step: Step) -> tuple[Any, ...]:
-    return step.data, step.settings | {"budget": (step.results or {}).get("budget")}
+    return step.data, step.settings | {name: (step.results or {}).get(name) for name in ("budget", "hold_budget")}

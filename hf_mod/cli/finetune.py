@@ -1,7 +1,7 @@
 import os
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from hf_mod.cli import options, push
 from hf_mod.cli.allocator import reuse_freed_memory
@@ -10,42 +10,50 @@ from hf_mod.finetune import finetune
 
 
 def command(
+    context: Context,
     model: options.Model,
     out: options.Out,
+    recipe: Annotated[str | None, Option(metavar="FILE.yaml", help="Settings, which the flags override.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with the unfinished run in OUT.training.")] = False,
     data: options.Data = None,
     column: options.Column = None,
-    budget: Annotated[float | None, Option(help="The budget to train for. [default: the model's]")] = None,
-    steps: Annotated[int, Option(help="Optimiser steps.")] = 160,
-    max_minutes: Annotated[float | None, Option(help="End the training sooner, after this long.")] = None,
-    batch_size: Annotated[int, Option(help="Windows for each step and process.")] = 1,
+    packing: Annotated[str | None, Option(help=f"{options.PACKING_HELP} [default: apart]")] = None,
+    loss_on: Annotated[str | None, Option(help=f"{options.LOSS_ON_HELP} [default: answers]")] = None,
     length: options.Length = None,
-    learning_rate: Annotated[float, Option(help="The peak rate.")] = 5e-4,
+    train: Annotated[str | None, Option(help="routers (with bypasses), lora or all. [default: routers]")] = None,
+    lm_weight: Annotated[float | None, Option(help="0 distils; 1 is the language-model loss. [default: 0]")] = None,
+    reference: Annotated[str | None, Option(help="The teacher. [default: the original dense model]")] = None,
+    lora_rank: Annotated[int | None, Option(help="[default: 16]")] = None,
+    routers_first: Annotated[float | None, Option(help="Share of the run before LoRA joins. [default: 0.25]")] = None,
+    adapter: Annotated[bool | None, Option(help="Save LoRA and routing as a PEFT adapter, not merged.")] = None,
+    budget: Annotated[float | None, Option(help="The main budget to train for. [default: the model's]")] = None,
+    budget_range: Annotated[
+        tuple[float, float] | None, Option(metavar="LOW HIGH", help="Train at these too. [default: 0.5 0.9]")
+    ] = None,
+    hold_budget: options.HoldBudget = None,
+    steps: Annotated[int | None, Option(help="Optimiser steps. [default: 160, or as --max-minutes allows]")] = None,
+    max_minutes: Annotated[float | None, Option(help="End the training after this long.")] = None,
+    batch_size: Annotated[int | None, Option(help="Windows at a time in each process. [default: 1]")] = None,
+    accumulate: Annotated[int | None, Option(help="Batches in a step. [default: 1]")] = None,
+    learning_rate: Annotated[float | None, Option(help="The routing's peak rate. [default: 5e-4]")] = None,
+    backbone_rate: Annotated[float | None, Option(help="Its peak rate. [default: 3e-4 for lora, 1e-5 for all]")] = None,
+    warm_up: Annotated[int | None, Option(help="Steps up to the peak rate. [default: 8]")] = None,
+    clip: Annotated[float | None, Option(help="The largest gradient norm. [default: 1]")] = None,
+    seed: Annotated[int | None, Option(help="Seed for all that is random. [default: 0]")] = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
-    seed: options.Seed = 0,
+    mixed_precision: Annotated[str | None, Option(help="no, bf16 or fp16. [default: Accelerate's]")] = None,
+    gradient_checkpointing: Annotated[bool | None, Option(help="Recompute activations, to save memory.")] = None,
+    save_every: Annotated[int | None, Option(help="Steps between checkpoints; 0 for none. [default: 100]")] = None,
+    eval_every: Annotated[int | None, Option(help="Steps between evaluations; 0 for none. [default: 100]")] = None,
+    eval_windows: Annotated[int | None, Option(help="Windows to hold out. [default: 4]")] = None,
+    log_with: Annotated[list[str] | None, Option(help="An Accelerate tracker, such as tensorboard.")] = None,
     push_to_hub: push.PushToHub = None,
     private: push.Private = False,
     revision: push.Revision = None,
 ) -> None:
-    """Teach the routers and bypasses to imitate the dense model. The backbone is frozen."""
+    """Train the routing, and if asked the backbone, to imitate the dense model within the budget."""
     reuse_freed_memory()
-    finetune(
-        model,
-        out,
-        data=data,
-        column=column,
-        budget=budget,
-        steps=steps,
-        max_minutes=max_minutes,
-        batch_size=batch_size,
-        length=length,
-        learning_rate=learning_rate,
-        device=device,
-        dtype=dtype,
-        seed=seed,
-        push_to_hub=push_to_hub,
-        private=private,
-        revision=revision,
-    )
+    finetune(**{name: None if value in ((), []) else value for name, value in context.params.items()})
     if os.environ.get("RANK", "0") == "0":
         show_last_step(out)

@@ -17,6 +17,7 @@ def command(
         str | None, Option(metavar="PAGE.html", help="A new file for the page. [default: a view in the terminal]")
     ] = None,
     budget: options.Budget = None,
+    hold_budget: options.HoldBudget = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
 ) -> None:
@@ -24,6 +25,14 @@ def command(
     is_file = os.path.isfile(text)
     if not is_file and re.fullmatch(r"\S+\.(txt|md)", text):
         raise MoDError(f"There is no file {text}. Give a file that exists, or the text itself.")
-    routes(model, Path(text) if is_file else text, out=out, budget=budget, device=device, dtype=dtype)
+    routes(
+        model,
+        Path(text) if is_file else text,
+        out=out,
+        budget=budget,
+        hold_budget=hold_budget,
+        device=device,
+        dtype=dtype,
+    )
     if out is not None:
         print(f"Wrote {out}. Open it in a browser.")

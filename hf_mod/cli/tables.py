@@ -38,7 +38,7 @@ def show_quality(text: str, figures: dict[str, Any], before: dict[str, Any] | No
     ]
     show(
         f"Budget {figures['budget']:g} on {text}: {figures['windows']} x {figures['length']} tokens, "
-        f"{figures['dtype']}, causal routing",
+        f"{figures['dtype']}, causal routing{', budget held' if figures.get('hold_budget') else ''}",
         ["", "dense", *sides],
         ([label, dense, *(form(side[key]) for side in sides.values())] for label, dense, key, form in rows),
     )
@@ -52,7 +52,10 @@ def show_last_step(out: str) -> None:
     else:
         part = "held-out windows" if step.results["held_out"] else "windows that were also fitted on"
         show_quality(f"{part} of {step.data}", step.results, step.checks.get("before"))
-    print(f"All {step.checks['identical_tensors']} backbone tensors are identical to the source's.")
+    if step.settings.get("train", "routers") != "routers":
+        print("The backbone has been trained, so budget 1.0 is no longer the original model.")
+    else:
+        print(f"All {step.checks['identical_tensors']} backbone tensors are identical to the source's.")
     if "logit_difference" in step.checks:
         print(f"At budget 1.0 the logits are within {step.checks['logit_difference']:.0e} of the source's.")
     print(f"Wrote {out} in {step.seconds:.0f} s.")

@@ -10,7 +10,7 @@ from typing import Any
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from hf_mod.errors import MoDError
-from hf_mod.loading import explained
+from hf_mod.loading import adapter_base, explained
 from hf_mod.model_cards.inheritance import CARD, LICENCES, pictures, read_card
 from hf_mod.model_cards.picture import PICTURE
 from hf_mod.recipe import FILE, read_steps
@@ -26,6 +26,8 @@ _TOKENIZER = re.compile(
 
 def checkpoint_files(folder: Path) -> dict[str, Path | bytes]:
     """By their names in a repo: all but the card and its generated picture."""
+    if adapter_base(folder) is not None:
+        raise MoDError(f"{folder} is an adapter, not a whole checkpoint. Upload it with: hf upload REPO_ID {folder}")
     present = (file.relative_to(folder).as_posix() for pattern in ("*", "*/*.jinja") for file in folder.glob(pattern))
     optional = ["generation_config.json", *LICENCES, *filter(_TOKENIZER.fullmatch, present)]
     optional += [name for name in pictures(read_card(folder / CARD)) if name != PICTURE]

@@ -26,6 +26,7 @@ def routes(
     *,
     out: str | os.PathLike[str] | None = None,
     budget: float | None = None,
+    hold_budget: bool | None = None,
     tokenizer: Any = None,
     device: str | None = None,
     dtype: str | None = None,
@@ -52,7 +53,7 @@ def routes(
     ids = [token.id for token in tokens]
     check_vocabulary(max(ids), config)
 
-    with routed_model(model, budget, device, dtype) as routed:
+    with routed_model(model, budget, device, dtype, hold_budget) as routed:
         own, stops = slider_stops(routed)
         if out is None:
             stops = [stop for stop in stops if stop in (own, Stop(1.0))]

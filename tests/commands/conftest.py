@@ -18,6 +18,19 @@ def text(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    """Questions in capitals, and answers in three small letters."""
+    file, draw = tmp_path_factory.mktemp("text") / "chats.jsonl", random.Random(0)
+
+    def turn(role, letters):
+        return {"role": role, "content": "".join(draw.choices(letters, k=draw.randint(3, 25)))}
+
+    rows = ({"messages": [turn("user", "ABCDEFGHIJKLMNOP"), turn("assistant", "abc")]} for _ in range(200))
+    file.write_text("\n".join(map(json.dumps, rows)))
+    return file
+
+
+@pytest.fixture(scope="session")
 def source(tmp_path_factory):
     return tiny.save_dense(tmp_path_factory.mktemp("models") / "dense", max_position_embeddings=128)
 

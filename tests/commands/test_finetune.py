@@ -1,23 +1,20 @@
 import json
-import os
-import subprocess
-import sys
+import math
 
 import pytest
 import tiny
 import torch
-import torch.nn.functional as F
-from safetensors.torch import load_file
+import yaml
+from peft import PeftModel
+from runs import CONFIGS, history, same_curve, same_result, weights
+from transformers import AutoModelForCausalLM
 
 from hf_mod import MoDError
 from hf_mod.convert import convert
 from hf_mod.evaluate import evaluate
 from hf_mod.finetune import finetune
-from hf_mod.finetune.distillation import Distillation
 
-
-def history(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+each_mode = pytest.mark.parametrize("train", ["routers", "lora", "all"])
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +40,7 @@ def test_the_other_budgets_hold_after_training(trained, text, budget):
 
 
 def test_only_the_routing_changes(converted, trained):
-    before, after = load_file(converted / "model.safetensors"), load_file(trained / "model.safetensors")
+    before, after = weights(converted), weights(trained)
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert before.keys() == after.keys()
     assert not any(name.startswith("model.backbone") for name in changed)
@@ -54,14 +51,13 @@ def test_only_the_routing_changes(converted, trained):
     assert [step["command"] for step in steps] == ["convert", "finetune"]
 
 
-def test_the_loss_and_its_gradient_are_those_of_kl():
-    model, ids = tiny.routed("gemma2", routing_loss_weight=0.0).train(), tiny.token_ids(3, 100)
-    routes = list(model.model.routes.parameters())
-    losses = Distillation(model)(ids, price=0.0)
-    teacher = model(ids, budget=1.0).logits.detach().log_softmax(-1)
-    expected = F.kl_div(model(ids).logits.log_softmax(-1), teacher, log_target=True, reduction="sum") / ids.numel()
-    torch.testing.assert_close(losses.kl, expected)
-    torch.testing.assert_close(torch.autograd.grad(losses.total, routes), torch.autograd.grad(expected, routes))
+def test_the_run_trains_at_three_budgets_and_leaves_its_records(trained):
+    rows = history(trained)
+    for target in (0.5, 0.75, 0.9):
+        realised = [row["budget"] for row in rows[30:] if row["target"] == target]
+        assert sum(realised) / len(realised) == pytest.approx(target, abs=0.03)
+    assert (trained / "training.png").read_bytes().startswith(b"\x89PNG")
+    assert not trained.with_name("out.training").exists()
 
 
 def test_another_budget_becomes_the_default(converted, text, tmp_path):
@@ -95,36 +91,155 @@ def test_without_data_and_with_a_time_limit(run, converted, tmp_path):
 
 def test_a_diverging_run_stops_and_leaves_nothing(converted, text, tmp_path):
     with pytest.raises(MoDError, match="not finite"):
-        finetune(converted, tmp_path / "out", data=text, steps=10, learning_rate=1e38)
+        finetune(converted, tmp_path / "out", data=text, steps=10, learning_rate=1e29)
     assert not list(tmp_path.iterdir())
 
 
-def launch(*command):
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    result = subprocess.run(
-        [sys.executable, "-m", *map(str, command)], capture_output=True, text=True, env=environment, timeout=600
-    )
-    assert result.returncode == 0, result.stderr
-    return result
+@pytest.mark.parametrize("train", ["lora", "all"])
+def test_a_trained_backbone_is_compared_with_the_original(train, run, source, converted, text):
+    out = source.parent / train  # beside the source, where `eval` looks for it
+    result = run("finetune", converted, out, "--data", text, "--train", train, "--steps", 8, "--backbone-rate", 1e-3)
+    assert "no longer the original" in result.out
+    assert "no longer the original" in (out / "README.md").read_text()
+    before, after = weights(converted), weights(out)
+    changed = {name for name in before if "backbone" in name and not torch.equal(before[name], after[name])}
+    assert changed == {name for name in before if "backbone" in name and (train == "all" or "proj" in name)}
+    figures = evaluate(out, text, budget=1.0)
+    assert figures["reference"] == source.name
+    assert figures["kl"] > 1e-5
+    assert figures["dense_perplexity"] == pytest.approx(evaluate(converted, text)["dense_perplexity"])
+    recorded = json.loads((out / "recipe.json").read_text())["steps"][-1]
+    assert recorded["results"]["dense_perplexity"] == pytest.approx(recorded["checks"]["before"]["dense_perplexity"])
+
+    finetune(out, source.parent / f"{train}-again", data=text, steps=1)
+    again = json.loads((source.parent / f"{train}-again" / "recipe.json").read_text())["steps"][-1]
+    assert again["checks"]["before"]["kl"] == pytest.approx(recorded["results"]["kl"], rel=1e-3)
 
 
-def test_two_processes_match_one_at_the_same_global_batch(converted, text, tmp_path):
-    """Windows of 4 tokens, so that many units get no token but the first on a rank, and a budget with dense units."""
-    options = "--data", text, "--steps", 6, "--length", 4, "--budget", 0.9, "--device", "cpu"
-    module = "-m", "hf_mod.finetune", converted
-    launch("accelerate.commands.accelerate_cli", "launch", *module, tmp_path / "one", *options, "--batch-size", 2)
-    two = launch(
-        "torch.distributed.run",
-        "--nnodes=1",
-        "--nproc_per_node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-        *module,
-        tmp_path / "two",
-        *options,
+def test_a_missing_original_is_said(converted, text, tmp_path, run):
+    finetune(converted, tmp_path / "out", data=text, train="lora", steps=2)
+    result = run("eval", tmp_path / "out", "--data", text, "--json")
+    assert "--reference" in result.err
+    assert result.json()["reference"] is None
+
+
+def test_lora_waits_for_the_routers(converted, text, tmp_path):
+    options = {"data": text, "steps": 8, "backbone_rate": 1e-2}
+    finetune(converted, tmp_path / "lora", train="lora", routers_first=0.5, **options)
+    finetune(converted, tmp_path / "routers", data=text, steps=8)
+    ours, theirs = ([row["kl"] for row in history(tmp_path / name)] for name in ("lora", "routers"))
+    assert ours[:5] == pytest.approx(theirs[:5], rel=1e-4)
+    assert ours[5:] != pytest.approx(theirs[5:], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_an_adapter_reloads_to_the_logits_of_the_merged_model(name, text, tmp_path, run):
+    convert(tiny.save_dense(tmp_path / "dense", name, max_position_embeddings=128), tmp_path / "base", data=text)
+    options = {"data": text, "train": "lora", "lora_rank": 2, "steps": 8, "backbone_rate": 1e-2}
+    finetune(tmp_path / "base", tmp_path / "merged", **options)
+    finetune(tmp_path / "base", tmp_path / "adapter", adapter=True, **options)
+    ids, load = tiny.token_ids(2, 30), AutoModelForCausalLM.from_pretrained
+    adapted = PeftModel.from_pretrained(load(tmp_path / "base"), tmp_path / "adapter")
+    for budget in (0.75, 0.55):
+        expected = load(tmp_path / "merged")(ids, budget=budget).logits
+        assert not torch.allclose(load(tmp_path / "base")(ids, budget=budget).logits, expected, atol=1e-2)
+        torch.testing.assert_close(adapted(input_ids=ids, budget=budget).logits, expected, atol=1e-4, rtol=1e-4)
+    assert not (tmp_path / "adapter" / "model.safetensors").exists()
+    assert "PeftModel" in (tmp_path / "adapter" / "README.md").read_text()
+    ours, theirs = evaluate(tmp_path / "adapter", text), evaluate(tmp_path / "merged", text)
+    assert (ours["kl"], ours["realised_budget"]) == pytest.approx((theirs["kl"], theirs["realised_budget"]), rel=1e-3)
+    assert "is an adapter" in run("finetune", tmp_path / "adapter", tmp_path / "more").err
+
+
+@each_mode
+def test_accumulation_and_checkpointing_match_one_large_batch(train, converted, chats, tmp_path):
+    """On packed chats, so that the windows have different numbers of tokens and of targets."""
+    options = {"data": chats, "train": train, "steps": 6, "lm_weight": 0.3}
+    finetune(converted, tmp_path / "large", batch_size=4, **options)
+    finetune(converted, tmp_path / "split", batch_size=2, accumulate=2, gradient_checkpointing=True, **options)
+    same_curve(tmp_path / "large", tmp_path / "split")
+    same_result(tmp_path / "large", tmp_path / "split", converted)
+
+
+def test_the_language_model_loss_learns_the_answers(converted, chats, tmp_path):
+    finetune(converted, tmp_path / "out", data=chats, train="all", lm_weight=1, steps=30, backbone_rate=1e-2)
+    assert "kl" not in history(tmp_path / "out")[0]
+    figures = {on: evaluate(tmp_path / "out", chats, packing="apart", loss_on=on) for on in ("answers", "all")}
+    assert figures["answers"]["perplexity"] < 12 < 50 < figures["all"]["perplexity"]
+
+
+@pytest.mark.parametrize(
+    "options", [{"mixed_precision": "bf16"}, {"mixed_precision": "fp16"}, {"dtype": "bfloat16"}], ids=str
+)
+@pytest.mark.parametrize("train", ["lora", "all"])
+def test_half_precision_stays_near_full(train, options, converted, text, tmp_path):
+    finetune(converted, tmp_path / "full", data=text, train=train, steps=4, batch_size=2)
+    finetune(converted, tmp_path / "half", data=text, train=train, steps=4, batch_size=2, **options)
+    half, full = history(tmp_path / "half"), history(tmp_path / "full")
+    assert half[0]["kl"] != full[0]["kl"]
+    assert [row["kl"] for row in half] == pytest.approx([row["kl"] for row in full], rel=0.15)
+    norms = [(a["gradient_norm"], b["gradient_norm"]) for a, b in zip(half, full, strict=True) if "gradient_norm" in a]
+    assert norms[-1][0] == pytest.approx(norms[-1][1], rel=0.5)
+    assert weights(tmp_path / "half")["model.backbone.norm.weight"].dtype == getattr(
+        torch, options.get("dtype", "float32")
     )
-    assert two.stdout.count("Wrote") == 1
-    for alone, together in zip(history(tmp_path / "one"), history(tmp_path / "two"), strict=True):
-        assert together == pytest.approx(alone, rel=1e-3)
-    assert json.loads((tmp_path / "two" / "recipe.json").read_text())["steps"][-1]["settings"]["processes"] == 2
+
+
+def test_flags_override_the_recipe_and_the_saved_recipe_repeats_the_run(run, converted, text, tmp_path):
+    recipe = tmp_path / "recipe.yaml"
+    values = f"data: {text}\r\nsteps: 50\r\nlearning-rate: 1e-3\r\nmixed_precision: no\r\ntrain: lora\r\n"
+    recipe.write_text(values, "utf-8-sig")
+    flags = "--steps", 4, "--budget-range", 0.6, 0.75, "--hold-budget", "--eval-every", 2, "--log-with", "tensorboard"
+    result = run("finetune", converted, tmp_path / "out", "--recipe", recipe, *flags)
+    assert "left" in result.err
+    saved, rows = yaml.safe_load((tmp_path / "out" / "training.yaml").read_text()), history(tmp_path / "out")
+    assert (saved["steps"], saved["learning_rate"], saved["length"], saved["lora_rank"]) == (4, 1e-3, 128, 16)
+    assert {row["target"] for row in rows} == {0.6, 0.75}
+    assert [row["step"] for row in rows if "eval_kl" in row] == [2, 4]
+    assert any(b"eval_kl" in file.read_bytes() for file in (tmp_path / "out" / "logs").rglob("events.*"))
+    assert evaluate(tmp_path / "out", text)["hold_budget"]
+    finetune(converted, tmp_path / "again", recipe=tmp_path / "out" / "training.yaml")
+    same_curve(tmp_path / "out", tmp_path / "again")
+
+
+def test_the_recipe_that_ships_runs(converted, text, tmp_path):
+    finetune(converted, tmp_path / "out", recipe=CONFIGS / "overnight.yaml", data=text, steps=2, length=32)
+    assert [row["tokens"] for row in history(tmp_path / "out")] == [256, 512]
+
+
+def test_the_rate_warms_up_and_decays_and_a_time_limit_alone_sets_no_step_limit(converted, text, tmp_path):
+    finetune(converted, tmp_path / "out", data=text, length=8, max_minutes=0.03, warm_up=3)
+    rates = [row["learning_rate"] for row in history(tmp_path / "out")]
+    assert rates[0] == pytest.approx(
+        yaml.safe_load((tmp_path / "out" / "training.yaml").read_text())["learning_rate"] / 3
+    )
+    assert rates[2:] == sorted(rates[2:], reverse=True)
+    assert "steps" not in yaml.safe_load((tmp_path / "out" / "training.yaml").read_text())
+
+
+@pytest.mark.parametrize(
+    ("recipe", "complaint"),
+    [
+        ("stpes: 3", 'Did you mean "steps"'),
+        ("steps: many", "must be a whole number"),
+        ("steps: 3\nsteps: 4", "twice"),
+        ("steps: [3\nseed: 1", "line 2"),
+        ("- steps", "lines such as"),
+        ("train: everything", "routers, lora or all"),
+        ("lora_rank: 4", "no effect with --train routers"),
+        ("lm_weight: 2", "from 0"),
+        ("clip: 0", "above 0"),
+        ("budget_range: [0.8, 0.9]", "must include the budget"),
+        ("budget_range: [0.01, 0.9]", "lower than this model can reach"),
+        ("packing: joined", "without --data"),
+        ("log_with: nothing", "not installed"),
+        ("train: lora\nadapter: true\nbudget: 0.6", "adapter has no config"),
+        (f"learning_rate: {math.nan}", "above 0"),
+    ],
+)
+def test_a_bad_recipe_is_refused(recipe, complaint, run, converted, tmp_path):
+    (tmp_path / "recipe.yaml").write_text(recipe)
+    result = run("finetune", converted, tmp_path / "out", "--recipe", tmp_path / "recipe.yaml")
+    assert result.status == 1
+    assert complaint in result.err
+    assert [file.name for file in tmp_path.iterdir()] == ["recipe.yaml"]

@@ -1,0 +1,82 @@
+"""The loss: match the dense model's predictions, or the text, while spending the budget."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hf_mod.data import Example
+from hf_mod.finetune.batches import Totals
+from hf_mod.finetune.steering import Steering
+from hf_mod.finetune.student import Student
+from hf_mod.modeling_mod import MoDForCausalLM
+
+LOGIT_ROWS = 128  # tokens at a time, so that a large vocabulary does not dominate memory
+
+
+class Losses(NamedTuple):
+    """Each is these windows' part of the step's figure: the parts add up over accumulation and processes."""
+
+    total: Tensor
+    kl: Tensor
+    lm: Tensor
+    routing: Tensor
+    flops: Tensor
+    dense_flops: Tensor
+
+
+class Objective(nn.Module):
+    """All that a step computes, in the one module that DDP or FSDP wraps."""
+
+    def __init__(self, student: Student, steering: Steering, lm_weight: float) -> None:
+        super().__init__()
+        self.student, self.steering, self.lm_weight = student, steering, lm_weight
+
+    def forward(self, windows: Example, totals: Totals, turn: int) -> Losses:
+        """`windows` is [rows, length]. `turn` says which of the steering's budgets to run at."""
+        inputs = windows.ids, None, windows.real, windows.positions, None, {}
+        asked, labels = windows.targets[:, 1:], windows.ids[:, 1:]
+        teacher = taught = None
+        if self.lm_weight < 1:
+            with torch.no_grad(), self.student.dense() as teacher:
+                dense = teacher.model._decode(*teacher.model._enter(*inputs), None, use_cache=False, budget=1.0)
+            taught = dense.last_hidden_state[:, :-1][asked]
+
+        decoder = self.student.model.model
+        x, batch = decoder._enter(*inputs)
+        with self.steering.applied(turn):
+            output = decoder._decode(x, batch, None, budget=self.steering.budgets[turn], output_routing=True)
+        fit, kl, lm = self._fit(output.last_hidden_state[:, :-1][asked], labels[asked], teacher, taught)
+        flops, dense_flops, targets = output.routing.flops, output.routing.dense_flops, max(totals.targets, 1)
+        routing = output.routing_loss.sum() / totals.tokens
+        spent = (flops.sum(1) / dense_flops.sum(1) * windows.real.sum(1)).sum() / totals.tokens
+        total = fit / targets + routing + self.steering.charge(spent.float(), turn)
+        return Losses(total, kl / targets, lm / targets, routing.detach(), flops.detach().sum(), dense_flops.sum())
+
+    def _fit(
+        self, hidden: Tensor, labels: Tensor, teacher: MoDForCausalLM | None, taught: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The mixed loss, KL and cross-entropy, summed. Each few tokens' logits give their gradient, and are freed."""
+        model, mix = self.student.model, self.lm_weight
+        head = [parameter for parameter in model.lm_head.parameters() if parameter.requires_grad]
+        slopes = [torch.zeros_like(tensor) for tensor in (hidden, *head)]
+        kl, lm = torch.zeros(2, device=hidden.device)
+        for rows in (slice(start, start + LOGIT_ROWS) for start in range(0, len(hidden), LOGIT_ROWS)):
+            with torch.enable_grad():
+                ours = hidden[rows].detach().requires_grad_()
+                logits = model._logits(ours)
+            with torch.no_grad():
+                log_q, wanted = logits.float().log_softmax(-1), labels[rows, None]
+                lm = lm - log_q.gather(1, wanted).sum()
+                slope = log_q.exp()
+                if teacher is not None and taught is not None:
+                    log_p = teacher._logits(taught[rows]).float().log_softmax(-1)
+                    p = log_p.exp()
+                    slope.sub_(p, alpha=1 - mix)
+                    kl = kl + p.mul_(log_p.sub_(log_q)).sum()
+                slope.scatter_add_(1, wanted, slope.new_full(wanted.shape, -mix))
+            slopes[0][rows], *others = torch.autograd.grad(logits, [ours, *head], slope.to(logits.dtype))
+            for total, part in zip(slopes[1:], others, strict=True):
+                total += part
+        carrier = sum((tensor.float() * slope).sum() for tensor, slope in zip((hidden, *head), slopes, strict=True))
+        return (1 - mix) * kl + mix * lm + (carrier - carrier.detach()), kl, lm  # type: ignore[union-attr]

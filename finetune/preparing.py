@@ -1,0 +1,122 @@
+"""From a checkpoint and some settings to a student and its text."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import broadcast, broadcast_object_list
+
+from hf_mod.configuration_mod import MoDConfig
+from hf_mod.convert.calibration import FEWEST_TOKENS, calibrate, default_tokens
+from hf_mod.convert.sampling import sample_windows
+from hf_mod.convert.source import attach_routing, cast_weights
+from hf_mod.data import Example, Packed
+from hf_mod.errors import MoDError
+from hf_mod.finetune.batches import Batches, whole_windows
+from hf_mod.finetune.processes import Processes
+from hf_mod.finetune.settings import Settings
+from hf_mod.loading import Name, adapter_base, dtype_name, load_model, read_config, routed_config, window_length
+from hf_mod.modeling_mod import MoDForCausalLM
+
+BUDGET_RANGE = 0.5, 0.9
+MOST_SAMPLED_WINDOWS = 256
+
+
+def plan(model: Name, settings: Settings) -> tuple[MoDConfig, Settings]:
+    """The config to train, and the settings with the defaults that depend on the model."""
+    if adapter_base(model) is not None:
+        raise MoDError(f"{model} is an adapter. Fine-tune its base model, or one that was saved without --adapter.")
+    config = routed_config(model, None)
+    stored = config.budget, config.hold_budget
+    if not config.is_calibrated:
+        config.budget = settings.budget if settings.budget is not None or config.selection == "topk" else 0.75
+        config._check_routing()
+        config.budgets = config.default_budgets()
+    elif settings.budget is not None:
+        config.budget = settings.budget
+    if settings.hold_budget is not None:
+        config.hold_budget = settings.hold_budget
+    config.check()
+    own = config.target_budget(config.budget)
+    if config.budget == 1 or (config.selection == "threshold" and own > 0.995):
+        raise MoDError(f"At budget {own:g} no token is skipped, so there is nothing to train. Lower --budget.")
+    if settings.adapter and stored != (config.budget, config.hold_budget):
+        raise MoDError(
+            "An adapter has no config, so it keeps its base model's budget and hold_budget, and needs that model "
+            "calibrated. Convert with those settings, or leave out --adapter."
+        )
+    span = settings.budget_range
+    if span is not None:
+        config.check_budget(span[0])
+        if not span[0] <= own <= span[1]:
+            raise MoDError(f"--budget-range {span[0]:g} {span[1]:g} must include the budget, {own:g}.")
+    elif config.selection == "threshold":
+        span = [min(own, max(BUDGET_RANGE[0], config.budgets[0])), max(own, BUDGET_RANGE[1])]
+    length = window_length(config, settings.length)
+    return config, replace(settings, budget=config.budget, budget_range=span, length=length)
+
+
+def load_models(
+    model: Name, dense: Name | None, settings: Settings, processes: Processes
+) -> tuple[MoDForCausalLM, MoDForCausalLM | None, Settings]:
+    """The model and, unless that is its own teacher, the teacher. Sharding moves them to the device in pieces."""
+    device = "cpu" if processes.sharded else processes.device
+    dtype = settings.dtype or ("float32" if processes.device.type == "cpu" else "auto")
+    routed = load_model(model, device, dtype).requires_grad_(False)
+    dtype, precision, teacher = dtype_name(routed.dtype), settings.mixed_precision, None
+    if dense is not None or settings.train == "all":
+        teacher = load_model(dense or model, device, dtype)
+        if not isinstance(teacher, MoDForCausalLM):
+            teacher = attach_routing(teacher, MoDConfig(text_config=teacher.config, bypass_rank=0))
+        teacher.requires_grad_(False).set_budget(1.0)
+    if settings.train == "all" and dtype != "float32":  # small updates would be rounded away in half precision
+        cast_weights(routed, torch.float32)
+        precision = precision or {"bfloat16": "bf16", "float16": "fp16"}.get(dtype)
+    return routed, teacher, replace(settings, dtype=dtype, mixed_precision=precision or "no")
+
+
+def check_shardable(model: Name, settings: Settings) -> None:
+    if settings.data is None or read_config(model).get("budgets") == [1.0]:
+        raise MoDError(
+            "A sharded run needs --data, and a calibrated model. `hf-mod convert --device-map auto` makes one."
+        )
+
+
+def sampled_text(
+    model: MoDForCausalLM, tokenizer: Any, settings: Settings, wanted: int, main: bool
+) -> Sequence[Example]:
+    """Other text than `convert` sampled. One process makes it, because rounding could make two differ."""
+    count = min(wanted, MOST_SAMPLED_WINDOWS) + settings.eval_windows
+    windows = sample_windows(model, tokenizer, count, settings.length or 0, settings.seed + 1) if main else None
+    return whole_windows(broadcast_object_list([windows])[0])
+
+
+def check_length(text: Packed) -> None:
+    if len(text) <= FEWEST_TOKENS and (count := sum(int(example.real.sum()) for example in text)) < FEWEST_TOKENS:
+        raise MoDError(f"There is too little text to learn from: {count} tokens. Give a few thousand or more.")
+
+
+def set_routing(
+    model: MoDForCausalLM, config: MoDConfig, batches: Batches | None, processes: Processes, scratch: Path
+) -> None:
+    """Put the model at the budget to train for. If it has no calibration, it gets that on `batches` now.
+
+    Without them, the table gets only its shape: a checkpoint is about to fill it.
+    """
+    calibrated, table = model.config.is_calibrated, model.model.budget_table
+    for name in ("budgets", "budget", "hold_budget"):
+        setattr(model.config, name, getattr(config, name))
+    if calibrated:
+        return
+    if batches is None:
+        table.capacities, table.thresholds = torch.zeros(2, len(config.budgets), len(config.routed_units())).unbind()
+        table.to(processes.device)
+        return
+    if processes.main:
+        windows = batches.windows(-(-default_tokens(config) // batches.length))
+        calibrate(model, windows, scratch, batches.seed)
+    tables = broadcast_object_list([table.capacities.cpu(), table.thresholds.cpu()])
+    table.capacities, table.thresholds = (tensor.to(processes.device) for tensor in tables)
+    broadcast([parameter.data for parameter in model.model.routes.parameters()])

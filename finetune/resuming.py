@@ -1,0 +1,62 @@
+"""Whether a run may start or go on: a resumed run must be the run that was saved."""
+
+import hashlib
+import json
+from typing import Any
+
+import torch
+
+from hf_mod.convert.stored import stored_tensors
+from hf_mod.errors import MoDError
+from hf_mod.finetune.settings import Settings, flag
+from hf_mod.finetune.state import RunFolder
+from hf_mod.loading import Name, read_config
+
+# The others may change: how long and how fast to train, on what hardware, and what to report.
+FIXED = "train", "lm_weight", "lora_rank", "budget", "budget_range", "seed", "eval_windows"
+FIXED_BY_TEXT = "column", "packing", "loss_on", "length"
+
+
+def saved_facts(folder: RunFolder, resume: bool) -> dict[str, Any] | None:
+    """Those of the checkpoint to go on from, or None to start at the first step."""
+    if folder.is_foreign():
+        raise MoDError(f"{folder.path} is in the way: a run keeps its state there. Move it, or choose another output.")
+    if resume and not folder.path.exists():
+        raise MoDError(f"There is no run to resume: {folder.path} does not exist. Leave out --resume to start one.")
+    facts = folder.facts()
+    if facts is not None and not resume:
+        raise MoDError(
+            f"{folder.path} holds an unfinished run, at step {facts['step']}. "
+            "Add --resume to go on with it, or remove that folder to start again."
+        )
+    return facts
+
+
+def model_fingerprint(model: Name) -> str:
+    """Of the config and the weights, wherever they are kept."""
+    config = {key: value for key, value in read_config(model).items() if not key.startswith(("_", "transformers"))}
+    parts = [json.dumps(config, sort_keys=True)]
+    for name, tensor in stored_tensors(str(model)):
+        parts.append(name + hashlib.sha256(tensor.flatten().view(torch.uint8).numpy().data).hexdigest())
+    return hashlib.sha256("".join(sorted(parts)).encode()).hexdigest()
+
+
+def check_same_settings(facts: dict[str, Any], settings: Settings) -> None:
+    for name in (*FIXED, *FIXED_BY_TEXT):
+        if (saved := facts["settings"].get(name)) != getattr(settings, name):
+            raise MoDError(f"The run was started with {flag(name)} {saved}, so it cannot be resumed with another.")
+
+
+def check_same(facts: dict[str, Any], identity: dict[str, Any]) -> None:
+    complaints = {
+        "model": "The run was started on another model. Resume it with the same MODEL.",
+        "teacher": "The run was started with another dense model as its teacher. Give the same --reference.",
+        "data": "The run was started on other data. Resume it with the same text and tokenizer.",
+        "windows_per_step": (
+            f"The run has {facts['identity']['windows_per_step']} windows in a step. "
+            "--batch-size, --accumulate and the number of processes must multiply to that."
+        ),
+    }
+    for name, value in identity.items():
+        if facts["identity"][name] != value:
+            raise MoDError(complaints[name])

@@ -1,0 +1,28 @@
+"""Ctrl-C and SIGTERM as a request to stop after the step."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+ECHO = 1.0  # seconds within which another signal is the same one, passed on by a launcher
+
+
+@contextmanager
+def stop_requests() -> Iterator[Callable[[], bool]]:
+    """Gives a function that says whether a signal has come. A second Ctrl-C interrupts at once."""
+    times: list[float] = []
+
+    def notice(number: int, frame: object) -> None:
+        times.append(time.monotonic())
+        if number == signal.SIGINT and times[-1] - times[0] > ECHO:
+            raise KeyboardInterrupt
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, notice) for number in numbers}
+    try:
+        yield lambda: bool(times)
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

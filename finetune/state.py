@@ -1,0 +1,102 @@
+"""What an unfinished run keeps beside its output: metrics, and the last checkpoint of what is being trained."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from hf_mod.convert.stored import read_tensors
+from hf_mod.convert.writing import shards
+from hf_mod.errors import MoDError
+
+STATE_VERSION = 1
+FACTS = "state.json"
+
+
+def _flush(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+class RunFolder:
+    """OUT.training. A checkpoint in it is a folder `step-N`, which gets that name only once all of it is on disk."""
+
+    def __init__(self, out: Path) -> None:
+        self.path = out.with_name(f"{out.name}.training")
+        self.metrics, self.logs = self.path / "metrics.jsonl", self.path / "logs"
+
+    def checkpoints(self) -> list[Path]:
+        """The oldest first."""
+        found = (folder for folder in self.path.glob("step-*") if folder.name[5:].isdecimal())
+        return sorted(found, key=lambda folder: int(folder.name[5:]))
+
+    def is_foreign(self) -> bool:
+        """Whether the name is taken by something that no run has made."""
+        return (
+            os.path.lexists(self.path)
+            and not self.metrics.is_file()
+            and (self.path.is_file() or any(self.path.iterdir()))
+        )
+
+    def save(self, step: int, facts: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> None:
+        partial, earlier = self.path / "partial", self.checkpoints()
+        shutil.rmtree(partial, ignore_errors=True)
+        try:
+            partial.mkdir()
+            names: list[str] = []
+            for number, shard in enumerate(shards(tensors)):
+                if not all(tensor.isfinite().all() for tensor in shard.values()):
+                    raise MoDError(f"The weights are not finite after step {step}. Try a lower --learning-rate.")
+                save_file(shard, partial / f"part-{number}.safetensors")
+                names += shard
+            facts = {"version": STATE_VERSION, "step": step, "tensors": len(names), **facts}
+            (partial / FACTS).write_text(json.dumps(facts, indent=2), "utf-8")
+            for path in (*partial.iterdir(), partial, self.metrics):
+                _flush(path)
+            partial.rename(self.path / f"step-{step}")
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        _flush(self.path)
+        for folder in earlier:
+            shutil.rmtree(folder.rename(partial))
+
+    def facts(self) -> dict[str, Any] | None:
+        """Those of the last checkpoint, if there is one."""
+        if not self.checkpoints():
+            return None
+        try:
+            facts = json.loads((self.checkpoints()[-1] / FACTS).read_bytes())
+            version = facts["version"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise self._damaged() from error
+        if version > STATE_VERSION:
+            raise MoDError(f"{self.path} was saved by a later hf-mod, in version {version}. Upgrade hf-mod.")
+        return facts
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        count = 0
+        try:
+            for file in self.checkpoints()[-1].glob("*.safetensors"):
+                for item in read_tensors(file):
+                    count += 1
+                    yield item
+        except SafetensorError as error:
+            raise self._damaged() from error
+        if count != (self.facts() or {}).get("tensors"):
+            raise self._damaged()
+
+    def _damaged(self) -> MoDError:
+        return MoDError(f"The checkpoint {self.checkpoints()[-1]} is damaged. Restore it, or remove {self.path}.")
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)

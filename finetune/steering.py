@@ -1,0 +1,64 @@
+"""Training at several budgets. They share routers and bypasses; each has its own thresholds and price of FLOPs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_mod.budgets import Setting
+from hf_mod.convert.thresholds import regrid
+from hf_mod.modeling_mod import MoDModel
+
+PRICE_GAIN = 2.0  # how far a price moves in a step, for each unit of overspending
+OWN, LOW, HIGH = range(3)
+TURNS = OWN, LOW, OWN, LOW, OWN, OWN, LOW, HIGH  # a high budget skips only what the others skip too, so it needs few
+
+
+def _first_price(budget: float) -> float:
+    """About what the whole decoder's FLOPs are worth at the margin, in nats for each token."""
+    return 4 * (1 - budget)
+
+
+class Steering(nn.Module):
+    """`moves`, [budgets, units], is zero between steps: it takes the thresholds' gradient, and then their update."""
+
+    def __init__(self, decoder: MoDModel, span: Sequence[float] | None) -> None:
+        super().__init__()
+        config = decoder.config
+        own = config.target_budget(config.budget)
+        low, high = span or (own, own)
+        wanted = [config.budget, low if low < own else config.budget, high if own < high < 1 else config.budget]
+        self.budgets: list[float | None] = list(dict.fromkeys(wanted))
+        self.targets = [config.target_budget(budget) for budget in self.budgets]
+        self._turns = [self.budgets.index(wanted[turn]) for turn in TURNS]
+        regrid(decoder, sorted({*config.budgets, *(min(target, 1.0) for target in self.targets)}))
+        self._rows = [config.budgets.index(min(target, 1.0)) for target in self.targets]
+        self._table = lambda: decoder.budget_table  # not a submodule of this one
+        self.steered = config.selection == "threshold"  # top-k spends its budget by construction
+        self.prices = [_first_price(target) if self.steered else 0.0 for target in self.targets]
+        self.moves = nn.Parameter(torch.zeros_like(self._table().thresholds[self._rows]), self.steered)
+
+    def turn(self, step: int) -> int:
+        return self._turns[step % len(self._turns)]
+
+    @contextmanager
+    def applied(self, turn: int) -> Iterator[None]:
+        def movable(table: Any, asked: Any, settings: list[Any]) -> list[Any]:
+            pairs = zip(settings, self.moves[turn], strict=True)
+            return [setting and Setting(setting.capacity, setting.threshold + move) for setting, move in pairs]
+
+        with self._table().register_forward_hook(movable):
+            yield
+
+    def charge(self, spent: Tensor, turn: int) -> Tensor:
+        return self.prices[turn] * spent + 0 * self.moves.sum()  # DDP waits for a gradient, also if no unit is routed
+
+    @torch.no_grad()
+    def settle(self, turn: int, realised: float) -> None:
+        """After a step: keep the thresholds' update, and raise the price if the step overspent."""
+        self._table().thresholds[self._rows] += self.moves
+        self.moves.zero_()
+        if self.steered:
+            self.prices[turn] += PRICE_GAIN * (realised - self.targets[turn])

@@ -1,0 +1,79 @@
+"""Which weights learn, and where their teacher comes from."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_mod.finetune.settings import Settings
+from hf_mod.modeling_mod import MoDForCausalLM
+from hf_mod.products import linear, plain_weights
+
+
+class Student(nn.Module):
+    """A routed model in training. Without a `teacher`, it is its own, with routing and adapters off."""
+
+    def __init__(self, model: MoDForCausalLM, teacher: MoDForCausalLM | None, settings: Settings) -> None:
+        super().__init__()
+        self.model, self.teacher = model.requires_grad_(settings.train == "all"), teacher
+        self.lora: Any = None
+        self.adapted: dict[str, Any] = {}  # PEFT's layers, by the name of the module that each wraps
+        if settings.train == "lora":
+            self._add_lora(settings)
+        model.model.routes.requires_grad_(True)
+        model.model.costs.as_saved = True
+        if settings.gradient_checkpointing:
+            model.activation_checkpointing_enable({"use_reentrant": False})
+            model.disable_input_require_grads()  # only the reentrant kind needs them
+
+    def _add_lora(self, settings: Settings) -> None:
+        from peft import LoraConfig, inject_adapter_in_model  # it takes seconds to import
+        from peft.tuners.lora import LoraLayer
+
+        self.lora = LoraConfig(
+            task_type="CAUSAL_LM", r=settings.lora_rank, lora_alpha=settings.lora_rank, target_modules="all-linear"
+        )
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")
+            torch.default_generator.manual_seed(settings.seed)
+            inject_adapter_in_model(self.lora, self.model)
+        self.adapted = {name: module for name, module in self.model.named_modules() if isinstance(module, LoraLayer)}
+        for layer in self.adapted.values():
+            layer.lora_A.float()
+            layer.lora_B.float()
+
+    def use_fast_products(self) -> None:
+        """PEFT calls the layers that it wraps, which would go around the choice of CPU kernels."""
+        for layer in self.adapted.values():
+            if (weights := plain_weights(layer.base_layer)) is not None and weights[0].is_cpu:
+                layer.base_layer.forward = partial(_project, *weights)
+
+    def learning(self, on: bool = True) -> None:
+        """The backbone stays in `eval()`. Dropout would add noise that the teacher does not have."""
+        self.train(on)
+        self.model.model.backbone.eval()
+        if self.teacher is not None:
+            self.teacher.eval()
+
+    def backbone_parameters(self) -> dict[str, nn.Parameter]:
+        return {n: p for n, p in self.model.named_parameters() if p.requires_grad and not n.startswith("model.routes.")}
+
+    @contextmanager
+    def dense(self) -> Iterator[MoDForCausalLM]:
+        """The model that is the original at budget 1.0."""
+        layers = list(self.adapted.values()) if self.teacher is None else []
+        for layer in layers:
+            layer.enable_adapters(False)
+        try:
+            yield self.teacher or self.model
+        finally:
+            for layer in layers:
+                layer.enable_adapters(True)
+
+
+def _project(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    return linear(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])

@@ -1,0 +1,49 @@
+"""Finding the dense model to compare with, once training has changed a routed model's own backbone."""
+
+from pathlib import Path
+
+from .configuration_mod import MoDConfig
+from .errors import MoDError
+from .loading import Name, adapter_base, read_config, routed_config
+from .progress import note
+from .recipe import read_steps
+
+
+def find_dense(model: Name | None, config: MoDConfig, reference: Name | None) -> Name | None:
+    """`reference` if there is one, or else the original. None where `model` with routing off has to serve."""
+    if reference is not None:
+        if _shape(reference).get("vocab_size", config.vocab_size) != config.vocab_size:
+            raise MoDError(f"{reference} has another vocabulary than the model, so the two cannot be compared.")
+        return reference
+    if model is not None and (base := adapter_base(model)) is not None:
+        return find_dense(base, routed_config(base, None), None) or base
+    if not config.backbone_trained:
+        return None
+    for place in _places(model, config.source):
+        try:
+            found = read_config(place)
+        except MoDError:
+            continue
+        if (found["model_type"], found.get("vocab_size")) == (config.text_config.model_type, config.vocab_size):
+            return place
+    note(
+        f"The backbone has been trained, and the original, {config.source or 'which has no name'}, was not found. "
+        '"Dense" is now this model with routing off. Name the original with --reference.'
+    )
+    return None
+
+
+def _shape(name: Name) -> dict:
+    config = read_config(name)
+    return config.get("text_config", config)
+
+
+def _places(model: Name | None, source: str | None) -> list[Name]:
+    """A config names its source by Hub id, or by a folder's name without its path."""
+    if not source:
+        return []
+    origin = next((step.origin for step in ([] if model is None else read_steps(model)) if step.origin), {})
+    if "/" in source or origin.get("base_model") == source:
+        return [source]
+    beside = [] if model is None else [Path(model).resolve().parent / source]
+    return [folder for folder in (*beside, Path(source)) if folder.is_dir()]

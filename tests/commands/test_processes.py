@@ -1,0 +1,65 @@
+"""Two real processes against one, at the same global batch."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from runs import launch, same_curve, same_result
+from transformers import AutoModelForCausalLM
+
+from hf_mod.convert import convert
+from hf_mod.finetune import finetune, training
+
+
+def flags(options):
+    return [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", value)]
+
+
+def check(result, one, two, start):
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("Wrote") == 1
+    same_curve(one, two)
+    same_result(one, two, start)
+    assert json.loads((two / "recipe.json").read_text())["steps"][-1]["settings"]["processes"] == 2
+
+
+def test_ddp_with_lora_and_accumulation(converted, chats, tmp_path):
+    options = {"data": chats, "train": "lora", "steps": 8, "eval_every": 4}
+    finetune(converted, tmp_path / "one", batch_size=4, **options)
+    result = launch("ddp.yaml", converted, tmp_path / "two", *flags(options), "--accumulate", 2)
+    check(result, tmp_path / "one", tmp_path / "two", converted)
+
+
+@pytest.mark.parametrize("preset", ["retrofit", "paper"])
+def test_ddp_where_a_unit_gets_no_token_on_one_rank(preset, source, text, tmp_path):
+    """A rank has one window of two tokens, of which the first always runs."""
+    model = convert(source, tmp_path / "start", data=text, preset=preset, budget=0.85)
+    ran = model(torch.arange(32, 96).view(-1, 2), output_routing=True).routing.decisions[..., 1]
+    assert (ran.any(1) & ~ran.all(1)).any()
+    options = {"data": text, "train": "all", "steps": 8, "length": 2}
+    finetune(tmp_path / "start", tmp_path / "one", batch_size=2, **options)
+    result = launch("ddp.yaml", tmp_path / "start", tmp_path / "two", *flags(options))
+    check(result, tmp_path / "one", tmp_path / "two", tmp_path / "start")
+
+
+def test_fsdp_with_lora(converted, chats, tmp_path):
+    options = {"data": chats, "train": "lora", "steps": 6, "eval_every": 3}
+    finetune(converted, tmp_path / "one", batch_size=4, **options)
+    split = "--accumulate", 2, "--gradient-checkpointing"
+    result = launch("fsdp2.yaml", converted, tmp_path / "two", *flags(options), *split)
+    check(result, tmp_path / "one", tmp_path / "two", converted)
+
+
+def test_fsdp_trains_everything_from_one_process_s_checkpoint(converted, chats, tmp_path, monkeypatch):
+    def keep_first(self, loop, original=training._Run.save):
+        original(self, loop)
+        if loop.step == 2:
+            shutil.copytree(self.folder.path, tmp_path / "two.training")
+
+    monkeypatch.setattr(training._Run, "save", keep_first)
+    options = {"data": chats, "train": "all", "steps": 6, "save_every": 2, "backbone_rate": 1e-3}
+    finetune(converted, tmp_path / "one", batch_size=2, **options)
+    result = launch("fsdp2.yaml", converted, tmp_path / "two", "--resume", "--batch-size", 1)
+    check(result, tmp_path / "one", tmp_path / "two", converted)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "two").config.backbone_trained
