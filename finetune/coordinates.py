@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from hf_mod.routers import Affine
 
-BIAS_GAIN = 10.0
-GAINS = {"router": 1.0, "up": 3.0}
+BIAS_GAIN = 3.0
+GAINS = {"router": 3.0, "up": 2.0}
 
 
 class Coordinates:

@@ -11,14 +11,14 @@ from hf_mod.budgets import Setting
 from hf_mod.convert.thresholds import regrid
 from hf_mod.modeling_mod import MoDModel
 
-PRICE_GAIN = 2.0  # how far a price moves in a step, for each unit of overspending
+PRICE_GAIN = 1.0  # how far a price moves in a step, for each unit of overspending
 OWN, LOW, HIGH = range(3)
 TURNS = OWN, LOW, OWN, LOW, OWN, OWN, LOW, HIGH  # a high budget skips only what the others skip too, so it needs few
 
 
 def _first_price(budget: float) -> float:
     """About what the whole decoder's FLOPs are worth at the margin, in nats for each token."""
-    return 4 * (1 - budget)
+    return 5 * (1 - budget)
 
 
 class Steering(nn.Module):

@@ -50,7 +50,7 @@ class Student(nn.Module):
         """PEFT calls the layers that it wraps, which would go around the choice of CPU kernels."""
         for layer in self.adapted.values():
             if (weights := plain_weights(layer.base_layer)) is not None and weights[0].is_cpu:
-                layer.base_layer.forward = partial(_project, *weights)
+                layer.base_layer.forward = partial(_project, layer.base_layer)
 
     def learning(self, on: bool = True) -> None:
         """The backbone stays in `eval()`. Dropout would add noise that the teacher does not have."""
@@ -75,5 +75,6 @@ class Student(nn.Module):
                 layer.enable_adapters(True)
 
 
-def _project(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    return linear(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
+def _project(module: Any, x: Tensor) -> Tensor:
+    weight = module.weight if isinstance(module, nn.Linear) else module.weight.t()
+    return linear(x.flatten(0, -2), weight, module.bias).unflatten(0, x.shape[:-1])

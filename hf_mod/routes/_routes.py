@@ -63,6 +63,7 @@ def routes(
             "dtype": dtype_name(routed.get_input_embeddings().weight.dtype),
             "layers": config.num_hidden_layers,
             "keeps_kv": config.keep_kv,
+            "holds_budget": routed.config.hold_budget,
             "has_bypass": config.bypass_rank > 0,
             "scorer": config.causal,
             "columns": columns(config),

@@ -1,0 +1,113 @@
+"""Ways to save the same FLOPs without learned routing. Each is trained by hf-mod's own loop, with its routers fixed."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from hf_mod import MoDConfig, MoDForCausalLM
+from hf_mod.convert import calibration
+from hf_mod.convert.conversion import calibration_windows
+from hf_mod.convert.source import attach_routing, cast_weights
+from hf_mod.convert.stream import Stream
+from hf_mod.evaluate import measure
+from hf_mod.finetune.batches import Batches
+from hf_mod.finetune.loop import Loop
+from hf_mod.finetune.metrics import Metrics
+from hf_mod.finetune.processes import Processes
+from hf_mod.finetune.settings import gather, resolve
+from hf_mod.finetune.student import Student
+from hf_mod.flops import Costs
+from hf_mod.loading import DTYPES, load_examples, load_windows, window_length
+
+BUDGET = 0.75
+
+
+def _routed(dense: Any, scores: Callable[[Tensor], Tensor], **routing: Any) -> MoDForCausalLM:
+    model = attach_routing(dense, MoDConfig(text_config=dense.config, routing_loss_weight=0.0, **routing))
+    for route in model.model.routes.values():
+        route.router.register_forward_hook(lambda module, inputs, output: scores(output))
+    return model.requires_grad_(False)
+
+
+def _never(scores: Tensor) -> Tensor:
+    return torch.full_like(scores, -100.0)
+
+
+def _calibrated(model: MoDForCausalLM, windows: Tensor) -> MoDForCausalLM:
+    """The usual fits, without the thresholds of other budgets."""
+
+    def fill_table(decoder: Any, windows: Tensor, capacities: Tensor, own: Any) -> None:
+        decoder.budget_table.capacities = capacities
+        decoder.budget_table.thresholds[decoder.config.budgets.index(BUDGET)] = own.thresholds
+
+    with patch.object(calibration, "fill_table", fill_table):
+        calibration.calibrate(model, windows, None, 0)
+    return model
+
+
+def random_routing(dense: Any, windows: Tensor) -> MoDForCausalLM:
+    """Our capacities and bypasses, but the tokens are drawn at random."""
+    return _calibrated(_routed(dense, torch.randn_like), windows)
+
+
+def static_units(dense: Any, windows: Tensor) -> MoDForCausalLM:
+    """Our bypass in place of the units that do the least damage for each FLOP, as many as stay within the saving."""
+
+    def all_or_nothing(config: MoDConfig, log_damage: Tensor) -> Tensor:
+        costs = Costs(config)
+        saved = torch.tensor([costs.at_capacity(unit, None) - costs.at_capacity(unit, 0.0) for unit in costs.units])
+        order = (log_damage.exp().mean(1) / saved).argsort()
+        replaced = order[saved[order].cumsum(0) <= (1 - BUDGET) * costs.dense]
+        return torch.ones(len(config.budgets), len(saved)).index_fill(1, replaced, 0.0)
+
+    with patch.object(calibration, "by_damage", all_or_nothing), patch.object(Stream, "threshold", return_value=0.0):
+        return _calibrated(_routed(dense, _never), windows)
+
+
+@torch.no_grad()
+def static_blocks(dense: Any, windows: Tensor) -> MoDForCausalLM:
+    """ShortGPT's rule (Men et al., 2024): drop the blocks whose output is most like their input, by mean cosine."""
+    stream, likeness = Stream(_routed(dense, _never).model, windows), []
+    units = stream.units()
+    for halves in zip(units[::2], units[1::2], strict=True):
+        before = stream.x.clone()
+        for unit in halves:
+            stream.advance(unit, None)
+        likeness.append(torch.cosine_similarity(before, stream.x).mean())
+    dropped = torch.stack(likeness).topk(max(1, int((1 - BUDGET) * len(likeness)))).indices.tolist()
+    routing = {"units": "block", "routed_layers": dropped, "bypass_rank": 0, "keep_kv": False}
+    lowest = MoDConfig(text_config=dense.config, budget=1.0, **routing).budgets[0]
+    return _routed(dense, _never, budget=lowest, **routing)
+
+
+def run_control(
+    build: Callable[[Any, Tensor], MoDForCausalLM], name: str, train: Path, test: Path, /, **options: Any
+) -> dict[str, Any]:
+    """The figures after training with `finetune`'s options."""
+    torch.manual_seed(0)
+    tokenizer, dense = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    config = MoDConfig(text_config=dense.config)
+    length, settings = window_length(config), replace(resolve(gather(None, options)), save_every=0, eval_every=0)
+    text = load_windows(train, None, tokenizer, config, length)
+    model = build(dense, calibration_windows(attach_routing(dense, config), text, None, None, 0)[0])
+
+    for part in (model.model.backbone, model.lm_head):
+        cast_weights(part, DTYPES[settings.dtype or "float32"])
+    examples = load_examples(train, None, tokenizer, config, length, settings.packing, settings.loss_on)
+    with tempfile.TemporaryDirectory() as folder:
+        processes, student = Processes(settings, folder), Student(model, None, settings)
+        loop = Loop(student, Batches(examples, settings.eval_windows, settings.seed), settings, processes)
+        loop.steering.moves.requires_grad_(False)
+        if not loop.run(Metrics(Path(folder, "metrics.jsonl"), processes, settings, 0), lambda: None):
+            raise KeyboardInterrupt
+    student.learning(False)
+    cast_weights(model, torch.float32)
+    original = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    return measure(model, load_windows(test, None, tokenizer, config, length).evenly(32), original)

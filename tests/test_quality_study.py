@@ -1,0 +1,33 @@
+"""benchmarks/quality.py from end to end, on tiny models."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+import tiny
+
+BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
+
+
+def test_the_controls_spend_the_budget_and_a_second_start_repeats_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    tiny.save_dense(Path("dense"), max_position_embeddings=128)
+    Path("text.txt").write_text("\n".join(topics.values())[:8000], "utf-8")
+    Path("maths.jsonl").write_text("".join(f'{{"question": "{n}+{n}", "answer": "{2 * n}"}}\n' for n in range(400)))
+    options = "--train text.txt --test text.txt --maths maths.jsonl --model dense --scale 0.01 --out out"
+    parts = ["ours", "random", "blocks", "units", "paper"]
+    monkeypatch.setattr(sys, "argv", ["quality.py", *parts, *options.split()])
+    runpy.run_path(str(BENCHMARKS / "quality.py"), run_name="__main__")
+    first = capsys.readouterr()
+    for part in parts:
+        realised = json.loads(Path(f"out/{part}.prose.0.75.json").read_text())["realised_budget"]
+        assert realised == pytest.approx(0.75, abs=0.1 if part == "units" else 0.02), part
+    assert Path("out/quality.png").exists()
+    runpy.run_path(str(BENCHMARKS / "quality.py"), run_name="__main__")
+    second = capsys.readouterr()
+    assert "Training" in first.err
+    assert (second.out, second.err) == (first.out, "")
