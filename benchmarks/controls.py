@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from hf_mod import MoDConfig, MoDForCausalLM
 from hf_mod.convert import calibration
@@ -24,7 +24,7 @@ from hf_mod.finetune.processes import Processes
 from hf_mod.finetune.settings import gather, resolve
 from hf_mod.finetune.student import Student
 from hf_mod.flops import Costs
-from hf_mod.loading import DTYPES, load_examples, load_windows, window_length
+from hf_mod.loading import DTYPES, load_examples, load_model, load_windows, window_length
 
 BUDGET = 0.75
 
@@ -44,7 +44,7 @@ def _calibrated(model: MoDForCausalLM, windows: Tensor) -> MoDForCausalLM:
     """The usual fits, without the thresholds of other budgets."""
 
     def fill_table(decoder: Any, windows: Tensor, capacities: Tensor, own: Any) -> None:
-        decoder.budget_table.capacities = capacities
+        decoder.budget_table.capacities = capacities.to(decoder.budget_table.capacities)
         decoder.budget_table.thresholds[decoder.config.budgets.index(BUDGET)] = own.thresholds
 
     with patch.object(calibration, "fill_table", fill_table):
@@ -92,7 +92,7 @@ def run_control(
 ) -> dict[str, Any]:
     """The figures after training with `finetune`'s options."""
     torch.manual_seed(0)
-    tokenizer, dense = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    tokenizer, dense = AutoTokenizer.from_pretrained(name), load_model(name, None, "float32")
     config = MoDConfig(text_config=dense.config)
     length, settings = window_length(config), replace(resolve(gather(None, options)), save_every=0, eval_every=0)
     text = load_windows(train, None, tokenizer, config, length)
@@ -109,5 +109,5 @@ def run_control(
             raise KeyboardInterrupt
     student.learning(False)
     cast_weights(model, torch.float32)
-    original = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    original = load_model(name, None, "float32")
     return measure(model, load_windows(test, None, tokenizer, config, length).evenly(32), original)

@@ -1,13 +1,14 @@
 """Quality for the FLOPs: our recipe, its controls, other domains and other models.
 
 Each checkpoint and each measurement is kept in --out, and training resumes, so the script can be stopped and started
-again. Two copies can share --out, if they are given different parts. The report uses whatever is finished.
+again. Once "converted" and "best" exist, copies with different parts can share --out. The report has what is finished.
 """
 
 import argparse
 import inspect
 import json
 import math
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
@@ -23,7 +24,7 @@ from hf_mod.generate import generate
 from hf_mod.model_cards import record_evaluation
 from hf_mod.recipe import replace_file
 
-STEPS = {"equal": 128, "best": 585, "mixed": 192, "gpt2": 156, "instruct": 64}  # of 512 tokens
+STEPS = {"equal": 128, "best": 585, "mixed": 256, "gpt2": 156, "instruct": 64}  # of 512 tokens
 NO_BYPASS = {"train": "lora", "routers_first": 0.0}  # a control that has no bypass to train gets LoRA
 HELD_OUT_PROBLEMS = 500
 CODE = "argparse", "asyncio.base_events", "dataclasses", "difflib", "http.client", "logging", "tarfile", "threading"
@@ -39,6 +40,9 @@ class Study:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.out = options, options.out
         self.out.mkdir(parents=True, exist_ok=True)
+        conditions = {name: str(value) for name, value in vars(options).items() if name not in ("parts", "out")}
+        if self._kept("options", lambda: conditions) != conditions:
+            sys.exit(f"error: {self.out} holds a study with other options. Choose another --out.")
         problems = options.maths.read_bytes().splitlines(keepends=True)
         held_out = min(HELD_OUT_PROBLEMS, len(problems) // 4)
         self.maths_train = self._file("gsm8k.first.jsonl", b"".join(problems[:-held_out]))
@@ -63,7 +67,7 @@ class Study:
 
     def _converted(self, name: str, source: str, **options: Any) -> Path:
         if not (self.out / name).exists():
-            convert(source, self.out / name, **{"data": self.options.train} | options)
+            convert(source, self.out / name, **{"data": self.options.train, "dtype": "float32"} | options)
         return self.out / name
 
     def _training(self, length: str, **options: Any) -> dict[str, Any]:
@@ -78,7 +82,8 @@ class Study:
 
     def _score(self, model: Path, text: str = "prose", budget: float = 0.75, hold: bool = False) -> dict[str, Any]:
         name = f"{model.name}.{text}.{budget:g}{'.held' * hold}"
-        return self._kept(name, lambda: record_evaluation(model, self.texts[text], budget=budget, hold_budget=hold))
+        options = {"budget": budget, "hold_budget": hold, "dtype": "float32"}
+        return self._kept(name, lambda: record_evaluation(model, self.texts[text], **options))
 
     def _control(self, name: str, build: Any, **options: Any) -> None:
         given = self.options.model, self.options.train, self.options.test
@@ -95,7 +100,8 @@ class Study:
         return model
 
     def budgets(self) -> None:
-        for budget in (0.5, 0.875, 0.625):
+        self._score(self.best(), budget=0.625)
+        for budget in (0.5, 0.875):
             self._score(self.best(), budget=budget)
             self._score(self.converted(), budget=budget)
 
@@ -117,8 +123,7 @@ class Study:
 
     def mixed(self) -> None:
         data = [self.options.train, self.maths_train]
-        start = self._converted("mixed-converted", self.options.model, data=data)
-        model = self._tuned("mixed", start, "mixed", data=data, packing="joined", loss_on="all")
+        model = self._tuned("mixed", self.converted(), "mixed", data=data, packing="joined", loss_on="all")
         for text in ("maths", "prose"):
             self._score(model, text)
 
@@ -161,7 +166,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--gpt2", default="openai-community/gpt2")
     parser.add_argument("--instruct", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dtype", default="float32", help="for training; scoring is in float32 on a CPU")
+    parser.add_argument("--dtype", default="float32", help="for training; the rest is in float32")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every number of steps")
     options = parser.parse_args()
     if unknown := set(options.parts) - {*PARTS, "report"}:

@@ -10,7 +10,7 @@ from hf_mod.flops import Unit
 from hf_mod.modeling_mod import MoDModel
 from hf_mod.units import Stage
 
-TOKENS_AT_ONCE = 1024
+TOKENS_AT_ONCE = 1024  # on a CPU; an accelerator needs more to be busy
 SMALLEST_GAP = 1e-4  # between the scores on either side of a threshold
 
 
@@ -20,9 +20,8 @@ class Stream:
     def __init__(self, decoder: MoDModel, windows: Tensor) -> None:
         self.decoder, self.layers = decoder, decoder._layers()
         self.length = windows.shape[1]
-        groups = windows.to(decoder.get_input_embeddings()(windows[:0]).device).split(
-            max(1, TOKENS_AT_ONCE // self.length)
-        )
+        windows = windows.to(decoder.budget_table.thresholds.device)
+        groups = windows.split(max(1, TOKENS_AT_ONCE * (1 if windows.is_cpu else 8) // self.length))
         entered = [decoder._enter(ids, None, None, None, None, {}) for ids in groups]
         self.x = torch.cat([x for x, _ in entered])
         self.batches = [batch for _, batch in entered]

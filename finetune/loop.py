@@ -18,6 +18,7 @@ from hf_mod.finetune.optimiser import Optimiser
 from hf_mod.finetune.processes import Processes, like, whole
 from hf_mod.finetune.settings import Settings
 from hf_mod.finetune.signals import stop_requests
+from hf_mod.finetune.state import ResumeError
 from hf_mod.finetune.steering import Steering
 from hf_mod.finetune.student import Student
 from hf_mod.progress import progress
@@ -48,14 +49,14 @@ class Loop:
                 own = torch.tensor([time.monotonic() - started, stop_requested()], device=self.processes.device)
                 seconds, stopped = self.processes.add_up(own).tolist()
                 self.seconds = seconds / self.processes.count
-                if settings.eval_every and self.step % settings.eval_every == 0:
+                if settings.eval_every and self.step % settings.eval_every == 0 and not stopped:
                     figures = self.evaluate(show=False)
                     row |= {f"eval_{name}": figures[name] for name in ("kl", "perplexity", "perplexity_ratio")}
                     row |= {"eval_lm_loss": math.log(figures["perplexity"]), "eval_budget": figures["realised_budget"]}
                 metrics.add(row)
-                advance(self._status(row))
                 if stopped or self.done >= 1 or (settings.save_every and self.step % settings.save_every == 0):
                     save()
+                advance(self._status(row))  # last, because Ctrl-C may have closed the pipe that this goes to
         return not stopped and not (self.processes.count == 1 and stop_requested())
 
     @property
@@ -102,7 +103,8 @@ class Loop:
         return settings.learning_rate * routing, (settings.backbone_rate or 0.0) * backbone
 
     def _diverged(self, what: str) -> MoDError:
-        return MoDError(f"The {what} is not finite at step {self.step + 1}. Try a lower --learning-rate, or float32.")
+        rates = "--learning-rate" if self.settings.train == "routers" else "--learning-rate or --backbone-rate"
+        return MoDError(f"The {what} is not finite at step {self.step + 1}. Try a lower {rates}, or float32.")
 
     def _precision(self) -> torch.autocast:
         dtype = PRECISIONS.get(self.settings.mixed_precision or "no")
@@ -153,5 +155,5 @@ class Loop:
                 own = waiting.pop(name)
                 own.copy_(like(value, own))
         if waiting:
-            raise MoDError(f"The checkpoint lacks {min(waiting)}, so it cannot be resumed.")
+            raise ResumeError(f"The checkpoint lacks {min(waiting)}, so it cannot be resumed.")
         self.student.model.model.budget_table.note_capacities()

@@ -107,5 +107,5 @@ class Optimiser:
 
     def restore(self, counts: dict[str, Any]) -> None:
         self.calm_steps, self.backbone_steps = counts["calm_steps"], counts["backbone_steps"]
-        if self.scaling:
+        if self.scaling and counts["loss_scale"] > 1:
             self.loss_scale = counts["loss_scale"]

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from datetime import timedelta
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from accelerate.state import AcceleratorState, is_initialized
 from accelerate.tracking import get_available_trackers
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -14,6 +16,8 @@ from transformers.pytorch_utils import Conv1D
 from hf_mod.errors import MoDError
 from hf_mod.finetune.settings import Settings
 from hf_mod.loading import pick_device
+
+PATIENCE = timedelta(hours=6)  # the others wait while the main process samples, calibrates or writes
 
 
 def _is_set(variable: str, default: str = "false") -> bool:
@@ -48,25 +52,28 @@ class Processes:
         launched = int(os.environ.get("WORLD_SIZE", 1))
         self.sharded = _is_set("ACCELERATE_USE_FSDP") and launched > 1
         unsupported = _is_set("FSDP_CPU_RAM_EFFICIENT_LOADING") or _is_set("FSDP_OFFLOAD_PARAMS")
+        # Weights that stayed gathered after a pass without gradients would be taken for the ones to train.
+        unsupported |= not _is_set("FSDP_RESHARD_AFTER_FORWARD", "true")
         if self.sharded and (os.environ.get("FSDP_VERSION") != "2" or unsupported):
             raise MoDError(
-                "Sharding needs fsdp_version: 2, fsdp_offload_params: false and fsdp_cpu_ram_efficient_loading: false "
-                "in Accelerate's config."
+                "Sharding needs fsdp_version: 2, fsdp_reshard_after_forward: true, fsdp_offload_params: false and "
+                "fsdp_cpu_ram_efficient_loading: false in Accelerate's config."
             )
-        chosen = pick_device(settings.device)
-        if chosen.index is not None and launched == 1:
-            os.environ["ACCELERATE_TORCH_DEVICE"] = str(chosen)
-        self.accelerator = Accelerator(
-            cpu=chosen.type == "cpu",  # unless it is told, Accelerate leaves CPU processes unjoined
-            mixed_precision="no",  # the loop does it, because Accelerate's loss scaling knows only stock optimisers
-            log_with=settings.log_with,
-            project_dir=logs,
-            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
-        )
+        chosen, self._first = pick_device(settings.device), not is_initialized()
+        # Unless it is told, Accelerate leaves CPU processes unjoined. Mixed precision is left to the loop, because
+        # Accelerate scales losses only for stock optimisers. Its state is global, and only the first user may set it.
+        state = {"cpu": chosen.type == "cpu", "mixed_precision": "no"} if self._first else {}
+        handlers = [DistributedDataParallelKwargs(broadcast_buffers=False), InitProcessGroupKwargs(timeout=PATIENCE)]
+        self.accelerator = Accelerator(**state, log_with=settings.log_with, project_dir=logs, kwargs_handlers=handlers)
         self.count, self.index = self.accelerator.num_processes, self.accelerator.process_index
-        self.main, self.device = self.accelerator.is_main_process, self.accelerator.device
+        self.main, self.device = self.accelerator.is_main_process, self.accelerator.device if launched > 1 else chosen
         if self.count != launched:
             raise MoDError("The processes did not join. Start them with `accelerate launch`, or with `torchrun`.")
+
+    def release(self) -> None:
+        """Leave Accelerate as it was found, so that the caller can set it up another way."""
+        if self._first and self.count == 1:
+            AcceleratorState._reset_state(reset_partial_state=True)
 
     def wrap(self, objective: nn.Module) -> nn.Module:
         if self.sharded:
@@ -80,7 +87,7 @@ class Processes:
         from torch.distributed.fsdp import fully_shard
 
         options: dict[str, Any] = {"mesh": init_device_mesh(self.device.type, (self.count,))}
-        options["reshard_after_forward"] = _is_set("FSDP_RESHARD_AFTER_FORWARD", "true")
+        options["reshard_after_forward"] = True
         for name, module in objective.named_modules():
             if isinstance(module, nn.Linear | Conv1D) and ".backbone." in name and ".lora_" not in name:
                 fully_shard(module, **options)

@@ -9,12 +9,12 @@ import torch
 from hf_mod.convert.stored import stored_tensors
 from hf_mod.errors import MoDError
 from hf_mod.finetune.settings import Settings, flag
-from hf_mod.finetune.state import RunFolder
+from hf_mod.finetune.state import ResumeError, RunFolder
 from hf_mod.loading import Name, read_config
 
 # The others may change: how long and how fast to train, on what hardware, and what to report.
 FIXED = "train", "lm_weight", "lora_rank", "budget", "budget_range", "seed", "eval_windows"
-FIXED_BY_TEXT = "column", "packing", "loss_on", "length"
+FIXED_BY_TEXT = "column", "packing", "loss_on", "length", "max_tokens"
 
 
 def saved_facts(folder: RunFolder, resume: bool) -> dict[str, Any] | None:
@@ -59,4 +59,4 @@ def check_same(facts: dict[str, Any], identity: dict[str, Any]) -> None:
     }
     for name, value in identity.items():
         if facts["identity"][name] != value:
-            raise MoDError(complaints[name])
+            raise ResumeError(complaints[name])

@@ -20,11 +20,11 @@ from hf_mod.loading import DTYPES, Name
 
 @torch.no_grad()
 def backbone_tensors(student: Student, source: Name, settings: Settings) -> Iterator[tuple[str, Tensor]]:
-    """A frozen backbone is copied from the `source` bit for bit. A trained one is saved in the dtype that it ran in.
+    """A frozen backbone is copied from the `source` bit for bit. A trained one keeps the dtype that it was held in.
 
     Under sharding, every process must take all of them.
     """
-    dtype = DTYPES.get(settings.dtype or "")
+    dtype = DTYPES.get(settings.dtype or "") if settings.train == "lora" else None
     for name, tensor in stored_tensors(str(source)):
         if name.startswith(("model.routes.", "model.budget_table.")):
             continue
@@ -33,7 +33,7 @@ def backbone_tensors(student: Student, source: Name, settings: Settings) -> Iter
             tensor = whole(student.model.get_parameter(name))
         elif module in student.adapted and part == "weight":
             tensor = tensor.float() + student.adapted[module].get_delta_weight("default").cpu()
-        yield name, tensor if settings.train == "routers" else tensor.to(dtype or tensor.dtype)
+        yield name, tensor.to(dtype or tensor.dtype)
 
 
 def write_adapter(folder: Path, student: Student, base: Name) -> None:

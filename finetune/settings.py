@@ -22,7 +22,7 @@ _CHOICES = {
     "loss_on": LOSS_ON,
     "mixed_precision": ("no", "bf16", "fp16"),
 }
-_LEAST = {"steps": 1, "batch_size": 1, "accumulate": 1, "lora_rank": 1, "eval_windows": 1}
+_LEAST = {"steps": 1, "batch_size": 1, "accumulate": 1, "lora_rank": 1, "eval_windows": 1, "max_tokens": 32}
 _LEAST |= {"warm_up": 0, "save_every": 0, "eval_every": 0}
 _KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
 
@@ -36,6 +36,7 @@ class Settings:
     packing: str = "apart"
     loss_on: str = "answers"
     length: int | None = None
+    max_tokens: int | None = None
 
     train: str = "routers"
     lm_weight: float = 0.0
@@ -52,7 +53,7 @@ class Settings:
     max_minutes: float | None = None
     batch_size: int = 1
     accumulate: int | None = None
-    learning_rate: float = 5e-4
+    learning_rate: float = 2.5e-4
     backbone_rate: float | None = None
     warm_up: int = 8
     clip: float = 1.0
@@ -78,7 +79,10 @@ def flag(name: str) -> str:
 
 def gather(recipe: Name | None, given: Mapping[str, Any]) -> dict[str, Any]:
     """What the user has set, in the recipe or over it."""
-    return ({} if recipe is None else _typed(_read(Path(recipe)), f" in {recipe}")) | _typed(given, "")
+    below, above = {} if recipe is None else _typed(_read(Path(recipe)), f" in {recipe}"), _typed(given, "")
+    if "train" in below and above.get("train", below["train"]) != below["train"]:  # these went with the recipe's mode
+        below = {name: value for name, value in below.items() if name not in (*_LORA, "backbone_rate")}
+    return below | above
 
 
 def resolve(chosen: Mapping[str, Any]) -> Settings:

@@ -4,9 +4,11 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -14,18 +16,15 @@ from torch import Tensor
 from hf_mod.convert.stored import read_tensors
 from hf_mod.convert.writing import shards
 from hf_mod.errors import MoDError
+from hf_mod.recipe import replace_file
+from hf_mod.staging import flush
 
 STATE_VERSION = 1
-FACTS = "state.json"
+FACTS, REQUEST = "state.json", "request.json"
 
 
-def _flush(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+class ResumeError(MoDError):
+    """The saved run cannot go on as asked."""
 
 
 class RunFolder:
@@ -48,6 +47,32 @@ class RunFolder:
             and (self.path.is_file() or any(self.path.iterdir()))
         )
 
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Make the folder, and keep other runs out of it. If no checkpoint comes of the run, nothing is left."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.metrics.touch()
+        try:
+            lock = FileLock(self.path / "lock").acquire(blocking=False)
+        except Timeout:
+            raise MoDError(f"Another run is at work in {self.path}. Stop it, or choose another output.") from None
+        try:
+            with lock:
+                yield
+        finally:
+            if not self.checkpoints():
+                self.remove()
+
+    def note_request(self, chosen: dict[str, Any]) -> None:
+        """For a run that is killed before its first checkpoint."""
+        replace_file(self.path / REQUEST, json.dumps(chosen).encode())
+
+    def request(self) -> dict[str, Any]:
+        try:
+            return json.loads((self.path / REQUEST).read_bytes())
+        except (OSError, ValueError):
+            raise MoDError(f"{self.path} holds nothing to resume. Leave out --resume to start again.") from None
+
     def save(self, step: int, facts: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> None:
         partial, earlier = self.path / "partial", self.checkpoints()
         shutil.rmtree(partial, ignore_errors=True)
@@ -56,17 +81,17 @@ class RunFolder:
             names: list[str] = []
             for number, shard in enumerate(shards(tensors)):
                 if not all(tensor.isfinite().all() for tensor in shard.values()):
-                    raise MoDError(f"The weights are not finite after step {step}. Try a lower --learning-rate.")
+                    raise MoDError(f"The weights are not finite after step {step}. Try lower rates.")
                 save_file(shard, partial / f"part-{number}.safetensors")
                 names += shard
             facts = {"version": STATE_VERSION, "step": step, "tensors": len(names), **facts}
             (partial / FACTS).write_text(json.dumps(facts, indent=2), "utf-8")
             for path in (*partial.iterdir(), partial, self.metrics):
-                _flush(path)
+                flush(path)
             partial.rename(self.path / f"step-{step}")
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-        _flush(self.path)
+        flush(self.path)
         for folder in earlier:
             shutil.rmtree(folder.rename(partial))
 
@@ -96,7 +121,7 @@ class RunFolder:
             raise self._damaged()
 
     def _damaged(self) -> MoDError:
-        return MoDError(f"The checkpoint {self.checkpoints()[-1]} is damaged. Restore it, or remove {self.path}.")
+        return ResumeError(f"The checkpoint {self.checkpoints()[-1]} is damaged. Restore it, or remove {self.path}.")
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

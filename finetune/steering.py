@@ -12,6 +12,7 @@ from hf_mod.convert.thresholds import regrid
 from hf_mod.modeling_mod import MoDModel
 
 PRICE_GAIN = 1.0  # how far a price moves in a step, for each unit of overspending
+HIGHEST = 0.95  # at 1.0 there is no routing to train
 OWN, LOW, HIGH = range(3)
 TURNS = OWN, LOW, OWN, LOW, OWN, OWN, LOW, HIGH  # a high budget skips only what the others skip too, so it needs few
 
@@ -29,7 +30,8 @@ class Steering(nn.Module):
         config = decoder.config
         own = config.target_budget(config.budget)
         low, high = span or (own, own)
-        wanted = [config.budget, low if low < own else config.budget, high if own < high < 1 else config.budget]
+        high = min(high, HIGHEST)
+        wanted = [config.budget, low if low < own else config.budget, high if own < high else config.budget]
         self.budgets: list[float | None] = list(dict.fromkeys(wanted))
         self.targets = [config.target_budget(budget) for budget in self.budgets]
         self._turns = [self.budgets.index(wanted[turn]) for turn in TURNS]

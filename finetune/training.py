@@ -4,7 +4,7 @@ import shutil
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import partial
 from itertools import chain
@@ -26,7 +26,7 @@ from hf_mod.finetune.metrics import PLOT, Metrics, plot
 from hf_mod.finetune.processes import Processes
 from hf_mod.finetune.saving import backbone_tensors, write_adapter
 from hf_mod.finetune.settings import Settings, gather, resolve
-from hf_mod.finetune.state import RunFolder
+from hf_mod.finetune.state import ResumeError, RunFolder
 from hf_mod.finetune.student import Student
 from hf_mod.hub.upload import destination, retry_advice, upload
 from hf_mod.loading import Name, find_tokenizer, load_examples, load_tokenizer, pick_device, pick_dtype, public_name
@@ -35,7 +35,7 @@ from hf_mod.model_cards.inheritance import Parent
 from hf_mod.original import find_dense
 from hf_mod.progress import note
 from hf_mod.recipe import Step, record
-from hf_mod.staging import check_free, staged
+from hf_mod.staging import check_free, flush, staged
 
 RECIPE = "training.yaml"
 THRESHOLD_TOKENS = 32_768  # at most; a short run uses no more than it trains on
@@ -74,9 +74,13 @@ def finetune(
     if repository is not None and run.settings.adapter:
         raise MoDError("--push-to-hub takes whole checkpoints. Leave out --adapter, or use `hf upload` afterwards.")
     processes = Processes(run.settings, str(run.folder.logs))
-    if processes.main and repository is not None:
-        repository.open()
-    with _kept_safe(run.folder, processes.main):
+    with ExitStack() as stack:
+        stack.callback(processes.release)
+        if processes.main:
+            if repository is not None:
+                repository.open()
+            stack.enter_context(run.folder.claimed())
+        stack.enter_context(_with_advice(run.folder, processes.main))
         loop = run.start(processes)
         if not loop.run(Metrics(run.folder.metrics, processes, run.settings, loop.step), partial(run.save, loop)):
             raise KeyboardInterrupt
@@ -84,26 +88,25 @@ def finetune(
             processes.accelerator.end_training()
         if processes.main or processes.sharded:
             run.finish(loop)
-    if processes.main:
-        run.folder.remove()
-        if repository is not None:
-            upload(out, repository, retry_advice(out, repository))
+        if processes.main:
+            for path in (*out.rglob("*"), out, out.absolute().parent):  # before the only other copy goes
+                flush(path)
+            run.folder.remove()
+    if processes.main and repository is not None:
+        upload(out, repository, retry_advice(out, repository))
 
 
 @contextmanager
-def _kept_safe(folder: RunFolder, main: bool) -> Iterator[None]:
-    """Whatever stops a run, say where it can go on from. One that has saved nothing leaves nothing."""
+def _with_advice(folder: RunFolder, main: bool) -> Iterator[None]:
+    """Whatever stops a run, say where it can go on from."""
     try:
         yield
     except BaseException as error:
         saved = folder.checkpoints()
         advice = f" Step {saved[-1].name[5:]} is saved in {folder.path}: add --resume to go on." if saved else ""
-        if main and not saved:
-            folder.remove()
         if isinstance(error, OSError | SafetensorError):
-            reason = getattr(error, "strerror", None) or error
-            raise MoDError(f"Cannot write the run to {folder.path.parent.resolve()}: {reason}.{advice}") from error
-        if isinstance(error, MoDError) and "resum" not in str(error).lower() and "damaged" not in str(error):
+            raise MoDError(f"The run in {folder.path} had to stop: {error}.{advice}") from error
+        if isinstance(error, MoDError) and not isinstance(error, ResumeError):
             raise MoDError(f"{error}{advice}") from error
         if main and advice and not isinstance(error, MoDError):
             note(advice.strip())
@@ -116,7 +119,7 @@ class _Run:
     def __init__(self, model: Name, out: Path, chosen: dict[str, Any], resume: bool) -> None:
         self.started, self.model, self.out, self.folder = time.monotonic(), model, out, RunFolder(out)
         self.saved = resuming.saved_facts(self.folder, resume)
-        self.chosen = (self.saved["chosen"] if self.saved else {}) | chosen
+        self.chosen = (self.saved["chosen"] if self.saved else self.folder.request() if resume else {}) | chosen
         settings = resolve(self.chosen)
         pick_dtype(settings.dtype, pick_device(settings.device))
         self.config, self.settings = preparing.plan(model, settings)
@@ -131,11 +134,13 @@ class _Run:
 
     def start(self, processes: Processes) -> Loop:
         settings, saved, text = self.settings, self.saved, None
+        if processes.main:
+            self.folder.note_request(self.chosen)
         if processes.sharded:
             preparing.check_shardable(self.model, settings)
         per_step = settings.batch_size * (settings.accumulate or 1) * processes.count
         windows = (settings.steps or 10**9) * per_step
-        limit = max(TOKEN_LIMIT, (settings.steps or 0) * per_step * (settings.length or 0))
+        limit = settings.max_tokens or max(TOKEN_LIMIT, (settings.steps or 0) * per_step * (settings.length or 0))
         limit = saved["token_limit"] if saved else limit
         if settings.data is not None:
             tokenizer = load_tokenizer(self.model, self.tokenizer)
@@ -155,10 +160,8 @@ class _Run:
         elif text is None:
             examples = preparing.sampled_text(teacher or routed, self.tokenizer, settings, windows, processes.main)
         batches = Batches(examples, settings.eval_windows, settings.seed)
-        processes.accelerator.wait_for_everyone()  # all have looked at the folder as it was
-        if processes.main:
-            self.folder.path.mkdir(parents=True, exist_ok=True)
-            self.folder.metrics.touch()
+        if text is not None and processes.main and settings.steps and windows > 2 * len(text):
+            note(f"The run goes through its text {windows / len(text):.0f} times. More text would teach it more.")
         preparing.set_routing(routed, self.config, None if saved else batches, processes, self.folder.path)
         loop = Loop(Student(routed, teacher, self.settings), batches, self.settings, processes)
         if saved:
@@ -225,5 +228,6 @@ class _Run:
         )
         step.results = loop.evaluate(main) | {"held_out": bool(loop.batches.held_out)}
         step.results["reference"] = public_name(original) if original else None
+        step.checks["backbone_trained"] = self.config.backbone_trained or settings.train != "routers"
         step.checks["before"] = self.facts["before"]
         return step

@@ -33,6 +33,7 @@ from .quantize import check_method, quantized
 
 __all__ = ["evaluate"]
 
+LARGEST_LOSS = 700  # its exponential is still a float
 LOGIT_ROWS = 128  # tokens at a time, so that a large vocabulary does not dominate memory
 
 
@@ -99,13 +100,13 @@ def measure(
 ) -> dict[str, Any]:
     """The figures for `windows` of a model in `eval()`. `as_dense` takes its adapters off for its own dense pass."""
     sums: Any = Counter()
+    other, off = (model, {"budget": 1.0}) if reference is None else (reference, {})
+    in_pieces = isinstance(other, MoDForCausalLM)  # a stock model's head may do more than multiply
     for document, places in track(list(_documents(windows)), "Scoring", show):
         ids = document[None].to(model.device)
         routed = model.model(ids, use_cache=True, output_routing=True)
         with as_dense():
-            dense = (
-                model.model(ids, use_cache=True, budget=1.0) if reference is None else reference(ids, use_cache=True)
-            )
+            dense = other.model(ids, use_cache=True, **off) if in_pieces else other(ids, use_cache=True)
         sums.update(tokens=len(document), predicted=len(places))
         sums.update(
             flops=float(routed.routing.flops.sum()),
@@ -115,7 +116,7 @@ def measure(
         )
         for rows in places.to(ids.device).split(LOGIT_ROWS) if len(places) else ():
             ours = model._logits(routed.last_hidden_state[0, rows]).float().log_softmax(-1)
-            theirs = model._logits(dense.last_hidden_state[0, rows]) if reference is None else dense.logits[0, rows]
+            theirs = other._logits(dense.last_hidden_state[0, rows]) if in_pieces else dense.logits[0, rows]
             theirs, targets = theirs.float().log_softmax(-1), ids[0, rows + 1, None]
             sums.update(
                 loss=-float(ours.gather(1, targets).sum()),
@@ -123,8 +124,10 @@ def measure(
                 kl=float((theirs.exp() * (theirs - ours)).sum()),
                 agreed=int((ours.argmax(-1) == theirs.argmax(-1)).sum()),
             )
-    if not math.isfinite(sums["loss"] + sums["dense_loss"]):
-        raise MoDError(f"The model's output is not finite in {dtype_name(model.dtype)}. Check its weights or dtype.")
+    if not sums["loss"] + sums["dense_loss"] <= LARGEST_LOSS * sums["predicted"]:
+        raise MoDError(
+            f"The model's perplexity is not finite in {dtype_name(model.dtype)}. Check its weights or dtype."
+        )
     if not sums["predicted"]:
         raise MoDError("The windows that were picked hold no answer to score. Use more windows, or --loss-on all.")
     count, length = len(windows), len(windows[0] if isinstance(windows, Tensor) else windows[0].ids)

@@ -152,6 +152,7 @@ def load_model(name: Name, device: Any, dtype: Any, **options: Any) -> PreTraine
             return PeftModel.from_pretrained(model, str(name)).merge_and_unload()
     device = pick_device(device)
     options = {"dtype": pick_dtype(dtype, device), "device_map": device, "trust_remote_code": False, **options}
+    options["use_kernels"] = False  # on a GPU it would fetch code from the Hub, some of it without a backward pass
     with explained(name):
         model, info = AutoModelForCausalLM.from_pretrained(
             str(name), output_loading_info=True, ignore_mismatched_sizes=True, **options

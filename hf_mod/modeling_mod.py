@@ -65,6 +65,11 @@ class MoDPreTrainedModel(PreTrainedModel):
     _skip_keys_device_placement = ["cache"]
     _keep_in_fp32_modules_strict = ["routes", "budget_table"]
 
+    @classmethod
+    def from_pretrained(cls, *args: Any, use_kernels: bool | None = False, **kwargs: Any) -> Any:
+        """Hub kernels are off unless asked for. A routed pass has its own RoPE and norms, and would not use them."""
+        return super().from_pretrained(*args, use_kernels=use_kernels, **kwargs)
+
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, Affine):

@@ -8,6 +8,8 @@ from .loading import Name, adapter_base, read_config, routed_config
 from .progress import note
 from .recipe import read_steps
 
+_SHAPE = "model_type", "vocab_size", "hidden_size", "num_hidden_layers", "n_embd", "n_layer"
+
 
 def find_dense(model: Name | None, config: MoDConfig, reference: Name | None) -> Name | None:
     """`reference` if there is one, or else the original. None where `model` with routing off has to serve."""
@@ -24,7 +26,9 @@ def find_dense(model: Name | None, config: MoDConfig, reference: Name | None) ->
             found = read_config(place)
         except MoDError:
             continue
-        if (found["model_type"], found.get("vocab_size")) == (config.text_config.model_type, config.vocab_size):
+        stored = config.text_config.to_dict()
+        if all(found[key] == stored[key] for key in _SHAPE if key in found and key in stored):
+            note(f"The backbone has been trained, so the dense model is {place}.")
             return place
     note(
         f"The backbone has been trained, and the original, {config.source or 'which has no name'}, was not found. "

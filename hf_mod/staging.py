@@ -18,6 +18,16 @@ def check_free(out: Path) -> None:
         raise MoDError(f"Cannot create {out}: {parent} is not a folder that you can write to.")
 
 
+def flush(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 @contextmanager
 def staged(out: Path) -> Iterator[Path]:
     """A hidden sibling of `out` to write into. It becomes `out` on success, and is removed on any failure."""

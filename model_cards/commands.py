@@ -9,7 +9,18 @@ from hf_mod.recipe import SAMPLED, Step, current_steps
 _OPTIONS = {
     "convert": ("column", "preset", "budget", "capacity", "tokens", "dtype", "seed"),
     "finetune": (
-        *("column", "packing", "loss_on", "length", "train", "lm_weight", "reference", "lora_rank", "routers_first"),
+        *(
+            "column",
+            "packing",
+            "loss_on",
+            "length",
+            "max_tokens",
+            "train",
+            "lm_weight",
+            "reference",
+            "lora_rank",
+            "routers_first",
+        ),
         *("budget", "budget_range", "steps", "max_minutes", "batch_size", "accumulate", "learning_rate"),
         *("backbone_rate", "warm_up", "clip", "dtype", "mixed_precision", "eval_windows", "seed"),
     ),

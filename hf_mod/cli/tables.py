@@ -52,7 +52,7 @@ def show_last_step(out: str) -> None:
     else:
         part = "held-out windows" if step.results["held_out"] else "windows that were also fitted on"
         show_quality(f"{part} of {step.data}", step.results, step.checks.get("before"))
-    if step.settings.get("train", "routers") != "routers":
+    if step.checks.get("backbone_trained"):
         print("The backbone has been trained, so budget 1.0 is no longer the original model.")
     else:
         print(f"All {step.checks['identical_tensors']} backbone tensors are identical to the source's.")

@@ -181,7 +181,7 @@ def test_half_precision_stays_near_full(train, options, converted, text, tmp_pat
     norms = [(a["gradient_norm"], b["gradient_norm"]) for a, b in zip(half, full, strict=True) if "gradient_norm" in a]
     assert norms[-1][0] == pytest.approx(norms[-1][1], rel=0.5)
     assert weights(tmp_path / "half")["model.backbone.norm.weight"].dtype == getattr(
-        torch, options.get("dtype", "float32")
+        torch, options.get("dtype", "float32") if train == "lora" else "float32"
     )
 
 
@@ -243,3 +243,15 @@ def test_a_bad_recipe_is_refused(recipe, complaint, run, converted, tmp_path):
     assert result.status == 1
     assert complaint in result.err
     assert [file.name for file in tmp_path.iterdir()] == ["recipe.yaml"]
+
+
+def test_a_flag_can_change_what_a_recipe_trains(converted, text, tmp_path):
+    options = {"data": text, "steps": 1, "length": 32, "max_tokens": 200}
+    finetune(converted, tmp_path / "out", recipe=CONFIGS / "overnight.yaml", train="all", **options)
+    step = json.loads((tmp_path / "out" / "recipe.json").read_text())["steps"][-1]
+    assert (step["settings"]["train"], step["results"]["windows"]) == ("all", 1)  # a fifth of 200 tokens
+
+
+def test_a_perplexity_past_all_bounds_is_an_error(converted, text, tmp_path):
+    with pytest.raises(MoDError, match="not finite"):
+        finetune(converted, tmp_path / "out", data=text, train="all", backbone_rate=10, eval_every=3, steps=20)

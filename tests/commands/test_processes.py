@@ -33,11 +33,11 @@ def test_ddp_with_lora_and_accumulation(converted, chats, tmp_path):
 
 @pytest.mark.parametrize("preset", ["retrofit", "paper"])
 def test_ddp_where_a_unit_gets_no_token_on_one_rank(preset, source, text, tmp_path):
-    """A rank has one window of two tokens, of which the first always runs."""
-    model = convert(source, tmp_path / "start", data=text, preset=preset, budget=0.85)
-    ran = model(torch.arange(32, 96).view(-1, 2), output_routing=True).routing.decisions[..., 1]
+    """A rank has one window of three tokens. Only the first, which always runs, is sure to reach a unit."""
+    model = convert(source, tmp_path / "start", data=text, preset=preset)
+    ran = model(torch.arange(32, 122).view(-1, 3), output_routing=True).routing.decisions[..., 1:].any(2)
     assert (ran.any(1) & ~ran.all(1)).any()
-    options = {"data": text, "train": "all", "steps": 8, "length": 2}
+    options = {"data": text, "train": "all", "lm_weight": 0.5, "steps": 8, "length": 3}
     finetune(tmp_path / "start", tmp_path / "one", batch_size=2, **options)
     result = launch("ddp.yaml", tmp_path / "start", tmp_path / "two", *flags(options))
     check(result, tmp_path / "one", tmp_path / "two", tmp_path / "start")

@@ -170,3 +170,21 @@ def test_a_damaged_checkpoint_and_a_strangers_folder_are_left_alone(converted, s
     with pytest.raises(MoDError, match="in the way"):
         finetune(converted, tmp_path / "mine")
     assert (tmp_path / "mine.training" / "notes.txt").exists()
+
+
+def test_a_run_that_was_killed_before_any_save_starts_again_as_it_was_asked(
+    converted, text, unbroken, tmp_path, monkeypatch
+):
+    def copy_and_fail(self, *arguments):
+        shutil.copytree(tmp_path / "first.training", tmp_path / "out.training")
+        with pytest.raises(MoDError, match="Another run is at work"):
+            finetune(converted, tmp_path / "first", data=text)
+        assert (tmp_path / "first.training").exists()
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Batches, "at", copy_and_fail)
+        with pytest.raises(KeyboardInterrupt):
+            finetune(converted, tmp_path / "first", data=text, **SHORT)
+    finetune(converted, tmp_path / "out", resume=True)
+    same_curve(tmp_path / "out", unbroken)

@@ -1,6 +1,8 @@
 """A GPU gives what the CPU gives."""
 
 import copy
+import json
+from pydoc_data.topics import topics
 
 import pytest
 import tiny
@@ -8,6 +10,8 @@ import torch
 
 from hf_mod.bench import bench
 from hf_mod.convert import convert
+from hf_mod.evaluate import evaluate
+from hf_mod.finetune import finetune
 from hf_mod.quantize import quantized
 
 from .cases import build, close, each_preset, llama_and_gpt2, mask_of
@@ -19,14 +23,15 @@ IDS, MASK = tiny.token_ids(2, 12), mask_of("xxxxxxxxxxxx", "....xxxxxxxx")
 
 @llama_and_gpt2
 @each_preset
-def test_generation_and_gradients(name, preset):
+@pytest.mark.parametrize("hold", [False, True])
+def test_generation_and_gradients(name, preset, hold):
     def results(model):
         ids, mask = IDS.to(model.device), MASK.to(model.device)
         text = model.generate(ids, attention_mask=mask, max_new_tokens=8, num_beams=2)
         gradients = torch.autograd.grad(model.train()(ids, mask, labels=ids).loss, list(model.parameters()))
         return [tensor.cpu() for tensor in (text, *gradients)]
 
-    model = build(name, preset)
+    model = build(name, preset, hold_budget=hold)
     close(results(copy.deepcopy(model).to(DEVICE)), results(model))
 
 
@@ -43,3 +48,16 @@ def test_converting_and_timing():
     figures = bench(model, new_tokens=4, runs=1, tokenizer=tokenizer)
     assert figures["device"] == DEVICE
     assert figures["peak_bytes"]["routed"] > figures["weight_bytes"]["routed"]
+
+
+@pytest.mark.parametrize("train", ["routers", "lora", "all"])
+@pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
+def test_fine_tuning_follows_the_cpu(train, precision, tmp_path):
+    (text := tmp_path / "text.txt").write_text("\n".join(topics.values())[:20_000], "utf-8")
+    convert(tiny.save_dense(tmp_path / "dense", max_position_embeddings=128), tmp_path / "start", data=text)
+    options, curves = {"data": text, "train": train, "steps": 4, "batch_size": 4}, []
+    for device, own in (("cpu", "no"), (DEVICE, precision)):
+        finetune(tmp_path / "start", tmp_path / device, device=device, mixed_precision=own, **options)
+        curves.append([json.loads(row)["kl"] for row in (tmp_path / device / "metrics.jsonl").read_text().splitlines()])
+    assert curves[1] == pytest.approx(curves[0], rel=0.02 if precision == "no" else 0.15)
+    assert evaluate(tmp_path / DEVICE, text)["realised_budget"] == pytest.approx(0.75, abs=0.04)
