@@ -19,6 +19,6 @@ def test_the_wheel_is_one_package_with_every_source_file(tmp_path):
         f"{package}/{file.relative_to(tmp_path / folder).as_posix()}"
         for folder, package in PACKAGES.items()
         for file in (tmp_path / folder).rglob("*.*")
-        if file.suffix in (".py", ".typed", ".jinja", ".css", ".js")
+        if file.suffix in (".py", ".typed", ".jinja", ".css", ".js", ".yaml")
     }
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected

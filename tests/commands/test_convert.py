@@ -70,7 +70,8 @@ def test_calibration_beats_fresh_routers(converted, source, text):
 @pytest.mark.parametrize("causal", ["router", "predictor"])
 def test_the_paper_preset_realises_its_capacity_causally(name, causal, text, capsys):
     dense, tokenizer = tiny.dense(name, max_position_embeddings=128), tiny.tokenizer()
-    model = convert(dense, data=text, tokenizer=tokenizer, preset="paper", capacity=0.25, routing={"causal": causal})
+    options = {"preset": "paper", "capacity": 0.25, "routing": {"causal": causal}, "tokens": 16_384}
+    model = convert(dense, data=text, tokenizer=tokenizer, **options)
     assert "far from the dense model" in capsys.readouterr().err
     ids = tokenizer(text.read_text("utf-8"), return_tensors="pt").input_ids[0, : 128 * 400].view(400, 128)[::8]
     shares = model(ids, output_routing=True).routing.decisions.float().mean((1, 2))

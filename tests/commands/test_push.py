@@ -222,7 +222,11 @@ def test_convert_and_finetune_from_the_hub_to_the_hub(hub, run, source, text, tm
     assert (tuned.data.base_model, tuned.data.license, tuned.data.language) == ("maker/dense", "mit", ["en"])
     assert "Mine." in tuned.text
     assert hub.files("owner/tuned", "v2")["NOTICE"] == b"credit"
-    assert hub.files("owner/tuned", "v2").keys() == contents(tmp_path / "two").keys() - {"metrics.jsonl"}
+    assert hub.files("owner/tuned", "v2").keys() == contents(tmp_path / "two").keys() - {
+        "metrics.jsonl",
+        "training.png",
+        "training.yaml",
+    }
 
 
 @pytest.mark.parametrize("command", ["convert", "finetune"])
