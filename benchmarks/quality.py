@@ -80,9 +80,11 @@ class Study:
             finetune(start, self.out / name, resume=(self.out / f"{name}.training").exists(), **options)
         return self.out / name
 
-    def _score(self, model: Path, text: str = "prose", budget: float = 0.75, hold: bool = False) -> dict[str, Any]:
+    def _score(
+        self, model: Path, text: str = "prose", budget: float = 0.75, hold: bool = False, **options: Any
+    ) -> dict[str, Any]:
         name = f"{model.name}.{text}.{budget:g}{'.held' * hold}"
-        options = {"budget": budget, "hold_budget": hold, "dtype": "float32"}
+        options |= {"budget": budget, "hold_budget": hold, "dtype": "float32"}
         return self._kept(name, lambda: record_evaluation(model, self.texts[text], **options))
 
     def _control(self, name: str, build: Any, **options: Any) -> None:
@@ -119,7 +121,7 @@ class Study:
 
     def paper(self) -> None:
         start = self._converted("paper-converted", self.options.model, preset="paper", budget=0.75)
-        self._score(self._tuned("paper", start, "equal", **NO_BYPASS))
+        self._score(self._tuned("paper", start, "equal", **NO_BYPASS), reference=self.options.model)
 
     def mixed(self) -> None:
         data = [self.options.train, self.maths_train]

@@ -7,7 +7,7 @@ from hf_mod.products import linear
 from hf_mod.routers import Affine, Bypass, Predictor
 
 BYPASS_RIDGE = 0.05  # both as shares of the covariance's diagonal
-ROUTER_RIDGE = 0.03
+ROUTER_RIDGE = 0.8  # a weak one fits the calibration text's topics
 METRIC_FLOOR = 0.05
 DAMAGE_FLOOR = 0.02  # of the mean damage
 ROUTER_ROUNDS = 2

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from hf_mod.routers import Affine
 
 BIAS_GAIN = 3.0
-GAINS = {"router": 3.0, "up": 2.0}
+GAINS = {"router": 2.0, "up": 2.0}
 
 
 class Coordinates:

@@ -11,6 +11,7 @@ from hf_mod.finetune.steering import Steering
 from hf_mod.finetune.student import Student
 from hf_mod.modeling_mod import MoDForCausalLM
 
+STEERED_SHARE = 0.2  # of the budget loss. A price holds the mean, so easy windows may save more than hard ones.
 LOGIT_ROWS = 128  # tokens at a time, so that a large vocabulary does not dominate memory
 
 
@@ -48,7 +49,7 @@ class Objective(nn.Module):
             output = decoder._decode(x, batch, None, budget=self.steering.budgets[turn], output_routing=True)
         fit, kl, lm = self._fit(output.last_hidden_state[:, :-1][asked], labels[asked], teacher, taught)
         flops, dense_flops, targets = output.routing.flops, output.routing.dense_flops, max(totals.targets, 1)
-        routing = output.routing_loss.sum() / totals.tokens
+        routing = output.routing_loss.sum() / totals.tokens * (STEERED_SHARE if self.steering.steered else 1.0)
         spent = (flops.sum(1) / dense_flops.sum(1) * windows.real.sum(1)).sum() / totals.tokens
         total = fit / targets + routing + self.steering.charge(spent.float(), turn)
         return Losses(total, kl / targets, lm / targets, routing.detach(), flops.detach().sum(), dense_flops.sum())

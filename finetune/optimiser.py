@@ -13,7 +13,6 @@ from hf_mod.finetune.settings import Settings
 from hf_mod.finetune.student import Student
 
 THRESHOLD_GAIN = 10.0
-MATRIX_GAIN = 0.3
 FIRST_LOSS_SCALE = 2.0**12  # in float16, where small gradients would be rounded to zero
 SCALE_PATIENCE = 500  # steps without an overflow before the scale doubles
 
@@ -34,19 +33,6 @@ def _gradients(adam: torch.optim.Adam) -> list[list[Tensor]]:
 
 def _norm(adam: torch.optim.Adam) -> float:
     return math.hypot(*(float(whole(nn.utils.get_total_norm(group))) for group in _gradients(adam)))
-
-
-def _orthogonalised(matrix: Tensor) -> Tensor:
-    """With all singular values near 1, by Muon's iteration, and then scaled to entries of about 1.
-
-    `torch.optim.Muon` does this in bfloat16, which is a hundred times slower on many CPUs.
-    """
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.T if tall else matrix) / (matrix.norm() + 1e-20)
-    for _ in range(5):
-        square = x @ x.T
-        x = torch.addmm(x, torch.addmm(square, square, square, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return (x.T if tall else x) * max(matrix.shape) ** 0.5
 
 
 class Optimiser:
@@ -82,9 +68,6 @@ class Optimiser:
             for adam in rates:
                 adam.step()
             for each in self.coordinates.values():
-                if len(each.step) > 1:  # a matrix learns faster if all of its directions move alike
-                    momentum = self.routing.state[each.step]["exp_avg"][:, :-1]
-                    each.step[:, :-1] = -MATRIX_GAIN * routing_rate * _orthogonalised(momentum)
                 each.push_step()
             self.backbone_steps += self.backbone in rates
         self.routing.zero_grad()

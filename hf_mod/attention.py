@@ -1,17 +1,21 @@
 """Attention in which only some tokens ask. Every token keeps its true position."""
 
 import sys
+from contextlib import nullcontext
 from itertools import groupby
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .batch import Batch, Tokens
 from .cache import GrowingLayer, RaggedLayer
 from .stock import StockLayer
 
+# cuDNN plans for tens of milliseconds at each new shape, and routing gives every layer its own number of queries.
+ANY_SHAPE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 CPU_CHUNK = 64  # queries at a time or more, each chunk against only the keys that it can see
 CPU_CAUSAL_FROM = 2048  # tokens. PyTorch's causal kernel skips whole blocks of 512 keys, which pays only in long texts.
 
@@ -153,7 +157,8 @@ def mix(layer: StockLayer, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | No
         dropout = module.attn_dropout.p if hasattr(module, "attn_dropout") else module.attention_dropout
     if _is_sdpa(layer):
         if not q.is_cpu:
-            return ALL_ATTENTION_FUNCTIONS["sdpa"](module, q, k, v, visible, dropout, module.scaling)[0]
+            with sdpa_kernel(ANY_SHAPE_KERNELS) if q.is_cuda else nullcontext():
+                return ALL_ATTENTION_FUNCTIONS["sdpa"](module, q, k, v, visible, dropout, module.scaling)[0]
         # Transformers would copy each K/V head for its group of queries when there is a mask. The CPU needs no copy.
         if q.shape[2] == 1:  # the heads of a group ask together, so that their keys are read once
             grouped = q.reshape(len(q), k.shape[1], -1, q.shape[3])

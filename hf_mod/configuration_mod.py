@@ -115,7 +115,7 @@ class MoDConfig(PreTrainedConfig):
         depth = self.text_config.num_hidden_layers
         defaults = {
             "routed_layers": list(range(min(1, depth - 1), depth, 2) if self.preset == "paper" else range(depth)),
-            "bypass_rank": max(1, round(self.text_config.hidden_size / 9)),
+            "bypass_rank": min(max(1, round(self.text_config.hidden_size / 4.5)), 256),
             **copy.deepcopy(PRESETS[self.preset]),
         }
         for name, value in defaults.items():

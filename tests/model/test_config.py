@@ -17,7 +17,7 @@ def config(**options):
 @pytest.mark.parametrize(
     ("preset", "expected"),
     [
-        ("retrofit", (["attention", "mlp"], [0, 1, 2, 3], "threshold", "none", 4, True, 0.75, None)),
+        ("retrofit", (["attention", "mlp"], [0, 1, 2, 3], "threshold", "none", 7, True, 0.75, None)),
         ("paper", (["block"], [1, 3], "topk", "sigmoid", 0, False, None, 0.125)),
     ],
 )
