@@ -55,7 +55,16 @@ def main() -> None:
     if not converted.exists():
         run("convert", options.model, converted, "--data", train, "--tokens", 6144)
     if not tuned.exists():
-        run("finetune", converted, tuned, "--data", train, "--steps", 40)
+        run(
+            "finetune",
+            converted,
+            tuned,
+            "--data",
+            train,
+            "--steps",
+            40,
+            *["--resume"] * (out / "tuned.training").exists(),
+        )
     run("eval", tuned, "--data", held_out, "--windows", 8)
     run("bench", tuned, "--data", held_out, "--new-tokens", 48, "--runs", 3)
     run("generate", tuned, PROMPT, "--repetition-penalty", 1.3, "--max-new-tokens", 48)

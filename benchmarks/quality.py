@@ -10,6 +10,7 @@ import json
 import math
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from quality_report import report
 
 from hf_mod.cli.allocator import reuse_freed_memory
 from hf_mod.convert import convert
+from hf_mod.evaluate import evaluate
 from hf_mod.finetune import finetune
 from hf_mod.generate import generate
 from hf_mod.model_cards import record_evaluation
@@ -134,7 +136,8 @@ class Study:
         for text in self.texts:
             held, plain = self._score(self.best(), text, hold=True), self._score(self.best(), text)
             gap = held["realised_budget"] - plain["realised_budget"]
-            other = self._score(self.best(), text, round(0.75 + math.copysign(max(abs(gap), 0.01), gap), 3))
+            near = {"budget": round(0.75 + math.copysign(max(abs(gap), 0.01), gap), 3), "dtype": "float32"}
+            other = self._kept(f"near-{text}", partial(evaluate, self.best(), self.texts[text], **near))
             share = gap / (other["realised_budget"] - plain["realised_budget"])
             equal = plain["perplexity"] * (other["perplexity"] / plain["perplexity"]) ** share
             cost = {"held": held, "plain": plain, "cost": held["perplexity"] / equal - 1}

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 CURVES = {"converted": "Ours, conversion alone", "best": "Ours, 300k tokens"}
 POINTS = {
@@ -21,7 +22,7 @@ def _read(out: Path, pattern: str) -> dict[str, Any]:
 
 
 def _plot(out: Path) -> None:
-    figure = Figure(figsize=(8, 5), layout="constrained")
+    figure = Figure(figsize=(10, 5), layout="constrained")
     axes = figure.subplots()
     for name, label in CURVES.items():
         runs = (run for run in _read(out, f"{name}.prose.*").values() if not run["hold_budget"])
@@ -37,10 +38,11 @@ def _plot(out: Path) -> None:
         axes.set(
             xlabel="Realised decoder FLOPs, as a share of dense", ylabel="Perplexity, causal routing", yscale="log"
         )
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 2.5, 3, 4, 5, 7)))
         axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter("{x:g}")
-        axes.grid(alpha=0.3, which="both")
-        axes.legend()
+        axes.minorticks_off()
+        axes.grid(alpha=0.3)
+        figure.legend(loc="outside right upper", frameon=False)
         figure.savefig(out / "quality.png", dpi=110)
 
 

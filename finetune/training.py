@@ -223,9 +223,9 @@ class _Run:
         public |= {"steps": loop.step, "planned_steps": settings.steps, "tokens": loop.tokens}
         step = Step("finetune", public | {"processes": loop.processes.count})
         step.set_data(settings.data)
-        original = self.dense or (
-            settings.train != "routers" and not self.config.backbone_trained and self.config.source
-        )
+        original = self.dense
+        if original is None and settings.train != "routers":  # the teacher is no longer in the result
+            original = self.model if self.config.backbone_trained else self.config.source or self.model
         step.results = loop.evaluate(main) | {"held_out": bool(loop.batches.held_out)}
         step.results["reference"] = public_name(original) if original else None
         step.checks["backbone_trained"] = self.config.backbone_trained or settings.train != "routers"
