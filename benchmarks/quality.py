@@ -136,7 +136,7 @@ class Study:
         for text in self.texts:
             held, plain = self._score(self.best(), text, hold=True), self._score(self.best(), text)
             gap = held["realised_budget"] - plain["realised_budget"]
-            near = {"budget": round(0.75 + math.copysign(max(abs(gap), 0.01), gap), 3), "dtype": "float32"}
+            near: Any = {"budget": round(0.75 + math.copysign(max(abs(gap), 0.01), gap), 3), "dtype": "float32"}
             other = self._kept(f"near-{text}", partial(evaluate, self.best(), self.texts[text], **near))
             share = gap / (other["realised_budget"] - plain["realised_budget"])
             equal = plain["perplexity"] * (other["perplexity"] / plain["perplexity"]) ** share

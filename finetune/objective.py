@@ -1,6 +1,6 @@
 """The loss: match the dense model's predictions, or the text, while spending the budget."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -35,12 +35,13 @@ class Objective(nn.Module):
 
     def forward(self, windows: Example, totals: Totals, turn: int) -> Losses:
         """`windows` is [rows, length]. `turn` says which of the steering's budgets to run at."""
-        inputs = windows.ids, None, windows.real, windows.positions, None, {}
+        inputs: Any = windows.ids, None, windows.real, windows.positions, None, {}
         asked, labels = windows.targets[:, 1:], windows.ids[:, 1:]
         teacher = taught = None
         if self.lm_weight < 1:
             with torch.no_grad(), self.student.dense() as teacher:
                 dense = teacher.model._decode(*teacher.model._enter(*inputs), None, use_cache=False, budget=1.0)
+            assert dense.last_hidden_state is not None
             taught = dense.last_hidden_state[:, :-1][asked]
 
         decoder = self.student.model.model

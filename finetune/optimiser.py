@@ -44,7 +44,8 @@ class Optimiser:
         self.routing = _adam([each.step for each in self.coordinates.values()], [thresholds])
         trained = student.backbone_parameters()
         self.backbone = _adam(*([p for p in trained.values() if is_sharded(p) == kind] for kind in (True, False)))
-        self._names = {each.step: name for name, each in self.coordinates.items()} | {thresholds: "thresholds"}
+        self._names: dict[Tensor, str] = {thresholds: "thresholds"}
+        self._names |= {each.step: name for name, each in self.coordinates.items()}
         self._names |= {parameter: name for name, parameter in trained.items()}
         self.scaling = settings.mixed_precision == "fp16" or settings.dtype == "float16"
         self.loss_scale = FIRST_LOSS_SCALE if self.scaling else 1.0

@@ -93,7 +93,8 @@ class Processes:
                 fully_shard(module, **options)
         objective.to(self.device)
         replicated = {parameter for parameter in objective.parameters() if not is_sharded(parameter)}
-        return fully_shard(objective, ignored_params=replicated, **options)
+        fully_shard(objective, ignored_params=replicated, **options)
+        return objective
 
     @contextmanager
     def accumulating(self, wrapped: Any, last: bool) -> Iterator[None]:

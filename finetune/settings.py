@@ -128,7 +128,7 @@ def _read(file: Path) -> dict[Any, Any]:
         mark = getattr(error, "problem_mark", None)
         place = "" if mark is None else f", line {mark.line + 1},"
         raise MoDError(f"{file}{place} is not valid YAML: {getattr(error, 'problem', error)}.") from None
-    if values is None:
+    if values is None or tree is None:
         return {}
     if not isinstance(values, dict):
         raise MoDError(f'{file} must be a list of lines such as "steps: 200".')
@@ -140,7 +140,7 @@ def _read(file: Path) -> dict[Any, Any]:
 
 def _typed(values: Mapping[str, Any], where: str) -> dict[str, Any]:
     known, hints = [field.name for field in fields(Settings)], get_type_hints(Settings)
-    typed = {}
+    typed: dict[str, Any] = {}
     for name, value in values.items():
         if name not in known:
             near = difflib.get_close_matches(name, known, 1)

@@ -33,12 +33,12 @@ def membership_loss(decisions: Iterable[Decision], batch: Batch) -> Tensor:
     return torch.stack(losses).mean(0).masked_fill(batch.first, 0)
 
 
-def insist_on(routing_loss: Tensor, hidden: Tensor) -> None:
+def insist_on(routing_loss: Tensor, hidden: Tensor | None) -> None:
     """Fail a backward pass that reaches `hidden` without the routing loss: the routers would drift off the budget.
 
     The loss is computed later than the hidden states, so autograd visits it earlier.
     """
-    if not (routing_loss.requires_grad and hidden.requires_grad) or torch.compiler.is_compiling():
+    if hidden is None or not (routing_loss.requires_grad and hidden.requires_grad) or torch.compiler.is_compiling():
         return
     visits: list[None] = []
 

@@ -1,5 +1,5 @@
 import os
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Context, Option
 
@@ -55,6 +55,7 @@ def command(
 ) -> None:
     """Train the routing, and if asked the backbone, to imitate the dense model within the budget."""
     reuse_freed_memory()
-    finetune(**{name: None if value in ((), []) else value for name, value in context.params.items()})
+    given: dict[str, Any] = {name: None if value in ((), []) else value for name, value in context.params.items()}
+    finetune(**given)
     if os.environ.get("RANK", "0") == "0":
         show_last_step(out)

@@ -38,11 +38,17 @@ def same_result(one, other, start, tolerance=0.02):
         assert apart <= tolerance**2 * moved
 
 
-def launch(config, *arguments):
+def launch_command(config, *arguments):
     """Two processes on the CPU, through `accelerate launch` and one of the configs that ship."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launcher = "-m", "accelerate.commands.accelerate_cli", "launch", "--config_file", CONFIGS / config
     options = "--num_processes", 2, "--main_process_port", port, "--mixed_precision", "no"
     command = [sys.executable, *launcher, *options, "-m", "hf_mod.finetune", *arguments, "--device", "cpu"]
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, env=ENVIRONMENT, timeout=600)
+    return list(map(str, command))
+
+
+def launch(config, *arguments):
+    return subprocess.run(
+        launch_command(config, *arguments), capture_output=True, text=True, env=ENVIRONMENT, timeout=600
+    )

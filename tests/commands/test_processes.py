@@ -2,10 +2,12 @@
 
 import json
 import shutil
+import subprocess
+import time
 
 import pytest
 import torch
-from runs import launch, same_curve, same_result
+from runs import ENVIRONMENT, history, launch, launch_command, same_curve, same_result
 from transformers import AutoModelForCausalLM
 
 from hf_mod.convert import convert
@@ -63,3 +65,18 @@ def test_fsdp_trains_everything_from_one_process_s_checkpoint(converted, chats, 
     result = launch("fsdp2.yaml", converted, tmp_path / "two", "--resume", "--batch-size", 1)
     check(result, tmp_path / "one", tmp_path / "two", converted)
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "two").config.backbone_trained
+
+
+def test_sigterm_to_the_launcher_saves_a_sharded_run_that_one_process_can_finish(converted, text, tmp_path):
+    options = {"data": text, "train": "all", "steps": 10_000, "length": 16, "save_every": 0}
+    command = launch_command("fsdp2.yaml", converted, tmp_path / "out", *flags(options))
+    folder = tmp_path / "out.training"
+    with subprocess.Popen(command, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True) as launcher:
+        while launcher.poll() is None and not any(file.stat().st_size for file in folder.glob("metrics.jsonl")):
+            time.sleep(0.1)
+        launcher.terminate()
+        assert "--resume" in launcher.communicate(timeout=300)[1]
+    done = len(history(folder))
+    assert (folder / f"step-{done}").is_dir()
+    finetune(converted, tmp_path / "out", resume=True, batch_size=2, steps=done + 2)
+    assert [row["step"] for row in history(tmp_path / "out")] == list(range(1, done + 3))
