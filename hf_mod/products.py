@@ -103,7 +103,7 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # oneDNN compiles for a millisecond or two at each new shape, and routing gives every unit its own number of rows.
     rows = len(x)
     if spare := -rows % (1 if rows <= 64 else max(8, 1 << (rows.bit_length() - 7))):
-        x = F.pad(x, (0, 0, 0, spare))
+        x = torch.cat([x, x[:spare]])  # padding would first fill all of the result
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")[:rows]
 
 

@@ -5,7 +5,7 @@ arithmetic, so here every product is bound beforehand to views of the weights an
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -154,14 +154,17 @@ class _Layer:
 
 
 class _Route:
-    def __init__(self, route: Route, vectors: _Vectors) -> None:
+    def __init__(self, route: Route, vectors: _Vectors, routes: Iterable[Any]) -> None:
         if type(route) is not Route or type(route.bypass) not in (Bypass, type(None)):
             raise _NotPlainError
         self.vectors, self.predictor = vectors, route.predictor
         self.router = self._weights(route.router)
-        self.bypass = (
-            None if route.bypass is None else (self._weights(route.bypass.down), self._weights(route.bypass.up))
-        )
+        self.bypass: list[Action] = []
+        if route.bypass is not None:
+            for name, x, y in (("down", vectors.z, vectors.low), ("up", vectors.low, vectors.stand_in)):
+                bias, weight = self._weights(getattr(route.bypass, name))
+                alike = (getattr(other.bypass, name).weight.detach() for other in routes if type(other) is Route)
+                self.bypass.append(bind(weight, bias, x, y, alike))
 
     def _weights(self, layer: nn.Module) -> tuple[Tensor, Tensor]:
         if type(layer) is not Affine or layer.weight.dtype != self.vectors.z.dtype:
@@ -175,10 +178,10 @@ class _Route:
         return (self.score() if self.predictor is None else self.predictor(self.vectors.z)).item()
 
     def stand_in(self) -> None:
-        if self.bypass is not None:
-            v = self.vectors
-            torch.addmv(*self.bypass[0], v.z, out=v.low)
-            v.x.add_(torch.addmv(*self.bypass[1], v.low, out=v.stand_in))
+        if self.bypass:
+            for product in self.bypass:
+                product()
+            self.vectors.x.add_(self.vectors.stand_in)
 
 
 class Step:
@@ -188,7 +191,10 @@ class Step:
         plain = filter(None, (plain_weights(module) for layer in layers for module in layer.module.modules()))
         product = partial(_product, [weight.detach() for weight, _ in plain if weight.is_cpu and weight.dtype == dtype])
         self.layers = [_Layer(layer, self.vectors, product) for layer in layers]
-        self.routes = {unit: _Route(decoder.routes[unit.name], self.vectors) for unit in decoder.costs.units}
+        self.routes = {
+            unit: _Route(decoder.routes[unit.name], self.vectors, decoder.routes.values())
+            for unit in decoder.costs.units
+        }
         self.identity = torch.eye(layers[0].shape.head_dim, dtype=dtype)[:, None]
         self.gated, self.keep_kv = decoder.config.gate != "none", decoder.config.keep_kv
 
