@@ -68,7 +68,12 @@ class MoDPreTrainedModel(PreTrainedModel):
     @classmethod
     def from_pretrained(cls, *args: Any, use_kernels: bool | None = False, **kwargs: Any) -> Any:
         """Hub kernels are off unless asked for. A routed pass has its own RoPE and norms, and would not use them."""
-        return super().from_pretrained(*args, use_kernels=use_kernels, **kwargs)
+        loaded = super().from_pretrained(*args, use_kernels=use_kernels, **kwargs)
+        # A mapped file leaves small tensors unaligned, and some kernels then round differently than before the save.
+        for module in (loaded[0] if isinstance(loaded, tuple) else loaded).modules():
+            for parameter in module.parameters() if isinstance(module, Affine) else ():
+                parameter.data = parameter.data.clone()
+        return loaded
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:

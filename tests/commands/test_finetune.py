@@ -20,7 +20,7 @@ each_mode = pytest.mark.parametrize("train", ["routers", "lora", "all"])
 @pytest.fixture(scope="module")
 def trained(converted, text, tmp_path_factory):
     out = tmp_path_factory.mktemp("trained") / "out"
-    finetune(converted, out, data=text, steps=60, batch_size=2, learning_rate=2e-3)
+    finetune(converted, out, data=text, steps=60, batch_size=2)
     return out
 
 
@@ -252,6 +252,8 @@ def test_a_flag_can_change_what_a_recipe_trains(converted, text, tmp_path):
     assert (step["settings"]["train"], step["results"]["windows"]) == ("all", 1)  # a fifth of 200 tokens
 
 
-def test_a_perplexity_past_all_bounds_is_an_error(converted, text, tmp_path):
+def test_a_perplexity_past_all_bounds_is_an_error(text):
+    model = tiny.routed()
+    model.model.backbone.norm.weight.data *= 1e4
     with pytest.raises(MoDError, match="not finite"):
-        finetune(converted, tmp_path / "out", data=text, train="all", backbone_rate=10, eval_every=3, steps=20)
+        evaluate(model, text, tokenizer=tiny.tokenizer(), windows=1)

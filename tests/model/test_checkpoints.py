@@ -1,6 +1,5 @@
 """Saving, loading and casting."""
 
-import copy
 import json
 
 import pytest
@@ -42,7 +41,7 @@ def test_save_and_reload_is_bit_exact(name, preset, tmp_path):
     assert json.loads((tmp_path / "config.json").read_text())["model_type"] == "mod"
     assert routing_tensors(model).keys() <= load_file(tmp_path / "model.safetensors").keys()
     same(loaded.state_dict(), model.state_dict())
-    same(copy.deepcopy(loaded)(IDS).logits, model(IDS).logits)  # some kernels round by a mapped weight's alignment
+    same(loaded(IDS).logits, model(IDS).logits)
     tied = loaded.lm_head.weight is loaded.get_input_embeddings().weight
     assert tied == tiny.backbone_config(name).tie_word_embeddings
 

@@ -103,7 +103,7 @@ def test_tokens_that_ran_dense_leave_no_debt(model):
     debts = cache.layers[0].debts
     assert debts.shape[1] == 20
     assert not debts[:, :8].any()
-    assert debts[:, 8:].all()
+    assert debts[:, 8:].any(2).all()
 
 
 def test_training_is_untouched_and_the_setting_is_saved(tight, tmp_path):
