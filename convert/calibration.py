@@ -18,6 +18,7 @@ from hf_mod.convert.fitting import (
     Regression,
     copy_router,
     fit_bypass,
+    fit_no_ops,
     fit_router,
     sensitivity,
     squared_size,
@@ -36,7 +37,8 @@ TOKENS_PER_DIMENSION = 28
 MOST_TOKENS = 65_536  # by default
 FEWEST_TOKENS = 32
 KEPT_WEIGHT = 0.15  # of a token that runs the unit, in the fit of its bypass
-OPEN_GATE = 4.0  # the mean score under a gate, so that a chosen token gets nearly all of its pretrained update
+# The mean and spread of the scores under each gate, so that a chosen token gets about its pretrained update.
+SCORES = {"none": (0.0, 1.0), "sigmoid": (4.0, 1.0), "raw": (1.0, 0.1)}
 
 
 def default_tokens(config: MoDConfig) -> int:
@@ -117,13 +119,19 @@ def _fit_backwards(model: MoDForCausalLM, stream: Stream, spill: Spill, seed: in
             fit_bypass(route.bypass, regression, missed, factor)
             missed -= route.bypass(z).to(missed)
         spill[unit, "weights"] = weights = token_weights(g, factor, missed)
-        log_damage[unit] = summarise(_fit_scores(decoder, unit, regression, z, weights * squared_size(missed, factor)))
+        damage = weights * squared_size(missed, factor)
+        if unit.kind == "experts":
+            picks = stream.picks(unit, stream.normalised(unit))
+            logits = picks.logits.gather(1, picks.experts)[free].float()
+            log_damage[unit] = summarise(fit_no_ops(route.router, regression, z, damage, logits))
+        else:
+            log_damage[unit] = summarise(_fit_scores(decoder, unit, regression, z, damage))
     return torch.stack([log_damage[unit] for unit in decoder.costs.units])
 
 
 def _fit_scores(decoder: MoDModel, unit: Unit, regression: Regression, z: Tensor, damage: Tensor) -> Tensor:
     route = decoder.routes[unit.name]
-    log_damage = fit_router(route.router, regression, z, damage, 0.0 if decoder.config.gate == "none" else OPEN_GATE)
+    log_damage = fit_router(route.router, regression, z, damage, *SCORES[decoder.config.gate])
     if route.predictor is not None:
         copy_router(route.predictor, route.router)
     return log_damage

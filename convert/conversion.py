@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_mod.configuration_mod import MoDConfig
+from hf_mod.configuration_mod import MoDConfig, check_routing_names
 from hf_mod.convert.calibration import FEWEST_TOKENS, default_tokens
 from hf_mod.convert.calibration import calibrate as fit_routing
 from hf_mod.convert.sampling import sample_windows, spaced
@@ -22,7 +22,9 @@ from hf_mod.errors import MoDError
 from hf_mod.evaluate import measure
 from hf_mod.hub.upload import destination, retry_advice, upload
 from hf_mod.loading import (
+    Capacity,
     Name,
+    check_amount,
     check_count,
     dtype_name,
     find_tokenizer,
@@ -52,7 +54,7 @@ def convert(
     budget: float | None = None,
     hold_budget: bool = False,
     preset: str = "retrofit",
-    capacity: float | None = None,
+    capacity: Capacity | None = None,
     routing: dict[str, Any] | None = None,
     calibrate: bool = True,
     tokens: int | None = None,
@@ -76,7 +78,7 @@ def convert(
         budget: Decoder FLOPs as a share of the dense decoder's. 0.75 by default.
         hold_budget: Make the model move its thresholds within each text, so that any text keeps the budget.
         preset: "retrofit" or "paper".
-        capacity: For the paper preset, in place of a budget. 0.125 by default.
+        capacity: For the paper preset, in place of a budget. 0.125 by default. A list has one for each routed layer.
         routing: Other `MoDConfig` fields, such as `{"keep_kv": False}`.
         calibrate: With False, only copy the weights. The result runs at budget 1.0 until it is fine-tuned.
         tokens: How many tokens to calibrate on. The default grows with the model's width.
@@ -172,13 +174,15 @@ def check_text(data: Data | None, column: str | None, tokens: int | None) -> Non
 
 
 def _configure(
-    source: Source, budget: float | None, preset: str, capacity: float | None, routing: dict[str, Any], calibrate: bool
+    source: Source,
+    budget: float | None,
+    preset: str,
+    capacity: Capacity | None,
+    routing: dict[str, Any],
+    calibrate: bool,
 ) -> MoDConfig:
-    fields = "units", "routed_layers", "selection", "causal", "gate", "bypass_rank", "keep_kv", "routing_loss_weight"
-    if unknown := sorted(set(routing) - set(fields)):
-        raise MoDError(f'"{unknown[0]}" is not a routing setting. These are: {", ".join(fields)}.')
-    if budget is not None and capacity is not None:
-        raise MoDError("Give a budget or a capacity, not both: each decides the other.")
+    check_routing_names(routing)
+    check_amount(budget, capacity)
     amount = {"budget": budget} if calibrate else {"budget": 1.0, "budgets": [1.0]}
     return MoDConfig(
         text_config=source.config, preset=preset, capacity=capacity, source=source.name, **amount, **routing

@@ -82,11 +82,8 @@ def fit_bypass(bypass: Bypass, regression: Regression, updates: Tensor, factor: 
     _assign(bypass.up, up, mean)
 
 
-def fit_router(router: Affine, regression: Regression, z: Tensor, damage: Tensor, centre: float) -> Tensor:
-    """Teach the router to rank tokens by the damage of skipping them, with scores of spread 1 around `centre`.
-
-    Returns the log of the damage that it predicts for each token.
-    """
+def _predict_damage(regression: Regression, z: Tensor, damage: Tensor) -> tuple[Tensor, Tensor]:
+    """The matrix, [width, 1], that predicts the log of the damage from the centred `z`, and each token's prediction."""
     mean_damage = damage.mean() + 1e-30
     damage, centred = damage / mean_damage + 1e-6, z - regression.mean
     targets = torch.log(damage + DAMAGE_FLOOR)
@@ -96,9 +93,34 @@ def fit_router(router: Affine, regression: Regression, z: Tensor, damage: Tensor
         predicted = (centred @ matrix)[:, 0]
         level = (damage * torch.exp(-predicted)).mean().log()
         targets = predicted + (damage * torch.exp(-predicted - level)).clamp(max=LARGEST_SURPRISE)
-    if (spread := predicted.std()) > 1e-4:  # otherwise the unit does nothing, and its random router will do
-        _assign(router, matrix.T / spread, centre - regression.mean @ matrix / spread)
-    return predicted + level + mean_damage.log()
+    return matrix, predicted + level + mean_damage.log()
+
+
+def fit_router(router: Affine, regression: Regression, z: Tensor, damage: Tensor, centre: float, size: float) -> Tensor:
+    """Teach the router to rank tokens by the damage of skipping them, with scores of spread `size` around `centre`.
+
+    Returns the log of the damage that it predicts for each token.
+    """
+    matrix, log_damage = _predict_damage(regression, z, damage)
+    if (spread := log_damage.std()) > 1e-4:
+        matrix = matrix * size / spread
+        _assign(router, matrix.T, centre - regression.mean @ matrix)
+    else:  # the unit does nothing, and its random router will do
+        _assign(router, router.weight * size, torch.tensor(centre))
+    return log_damage
+
+
+def fit_no_ops(router: Affine, regression: Regression, z: Tensor, damage: Tensor, logits: Tensor) -> Tensor:
+    """Set the no-op experts' logits so that they displace the picks that matter least. `logits`: [tokens, picks].
+
+    A pick's part of its token's damage goes with the square of its weight. So twice its lead over this no-op logit is
+    the log of that part, which is returned for all picks.
+    """
+    wanted = ((2 * logits).logsumexp(1) - _predict_damage(regression, z, damage)[1]) / 2
+    matrix, mean = regression.fit(wanted[:, None], BYPASS_RIDGE)
+    level = logits.mean()  # keeps the scores around 0
+    _assign(router, matrix.T, level - regression.mean @ matrix)
+    return 2 * (logits - (z - regression.mean) @ matrix - mean).flatten()
 
 
 def copy_router(predictor: Predictor, router: Affine) -> None:

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from hf_mod.budgets import Setting
+from hf_mod.experts import Picks, against_no_ops, pick_experts
 from hf_mod.flops import Unit
 from hf_mod.modeling_mod import MoDModel
+from hf_mod.selection import random_scores
 from hf_mod.units import Stage
 
 TOKENS_AT_ONCE = 1024  # on a CPU; an accelerator needs more to be busy
@@ -43,15 +45,23 @@ class Stream:
     def normalised(self, unit: Unit) -> Tensor:
         return self.layers[unit.layer].normalise(self.x)
 
+    def picks(self, unit: Unit, z: Tensor) -> Picks:
+        layer = self.layers[unit.layer]
+        return pick_experts(layer.module.mlp, layer.finish_norm(layer.family.mlp_norm, self.x, z))
+
     def scores(self, unit: Unit, z: Tensor) -> Tensor:
         """The causal scores, which thresholds apply to."""
         route = self.decoder.routes[unit.name]
+        if unit.kind == "experts":
+            return against_no_ops(self.picks(unit, z), route, z)[0]
+        if route.random_seed is not None:
+            return torch.cat([random_scores(route.random_seed, batch) for batch in self.batches])
         return (route.router if route.predictor is None else route.predictor)(z)[:, 0].to(z.device)
 
     def threshold(self, scores: Tensor, capacity: float) -> float:
         """The score that lets `capacity` of the tokens through, given that each first token passes anyway."""
         share = (capacity * self.length - 1) / (self.length - 1)
-        ordered = scores[self.free].float().sort().values
+        ordered = scores[self.free].flatten().float().sort().values
         # In the first layer, a score depends on the token alone. A threshold on such a tie would be left to rounding.
         gaps = (ordered.diff() > SMALLEST_GAP).nonzero()[:, 0]
         if not len(gaps):
@@ -66,10 +76,10 @@ class Stream:
             if setting is None:
                 self.x[rows] = stage.dense(self.x[rows])
             else:
-                self.x[rows], decision = stage.gathered(self.x[rows], self.decoder.routes[unit.name], setting, False)
+                self.x[rows], decision = stage.routed(self.x[rows], self.decoder.routes[unit.name], setting)
                 keeps.append(decision.keep)
         if setting is None:
             return 1.0
-        shares, costs = torch.cat(keeps).view(-1, self.length).float().mean(1).cpu(), self.decoder.costs
+        shares, costs = torch.cat(keeps).view(len(self.saved), -1).float().mean(1).cpu(), self.decoder.costs
         self.saved += (1 - shares) * (costs.at_capacity(unit, 1.0) - costs.at_capacity(unit, 0.0))
         return float(shares.mean())

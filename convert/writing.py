@@ -1,7 +1,6 @@
 """Writing a routed checkpoint from its source's stored tensors, a shard at a time, and proving the copy exact."""
 
 import copy
-import hashlib
 import json
 import shutil
 from collections import Counter
@@ -17,7 +16,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from hf_mod.configuration_mod import MoDConfig
 from hf_mod.convert.source import Source
-from hf_mod.convert.stored import read_tensors
+from hf_mod.convert.stored import digest, read_tensors
 from hf_mod.errors import MoDError
 from hf_mod.modeling_mod import MoDForCausalLM
 from hf_mod.progress import progress
@@ -44,7 +43,7 @@ def fresh_routing_state(config: MoDConfig) -> dict[str, Tensor]:
 
 
 def _fingerprint(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.dtype, tensor.shape, hashlib.sha256(tensor.flatten().view(torch.uint8).numpy().data).digest()
+    return tensor.dtype, tensor.shape, digest(tensor)
 
 
 def backbone_tensors(source: Source) -> Iterator[tuple[str, Tensor]]:

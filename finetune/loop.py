@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_mod.configuration_mod import MoDConfig
 from hf_mod.errors import MoDError
 from hf_mod.evaluate import measure
 from hf_mod.finetune.batches import Batches, Totals, stack, whole_windows
@@ -21,27 +22,40 @@ from hf_mod.finetune.signals import stop_requests
 from hf_mod.finetune.state import ResumeError
 from hf_mod.finetune.steering import Steering
 from hf_mod.finetune.student import Student
+from hf_mod.flops import Costs
 from hf_mod.progress import progress
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 PROBE_TOKENS = 2048
+TRAINING_PASSES = 3  # by convention, a backward pass costs two forward ones
+
+
+def planned_steps(config: MoDConfig, settings: Settings, processes: int) -> int | None:
+    """About how many steps the run will take, unless the clock ends it."""
+    if settings.max_flops is None:
+        return settings.steps
+    costs, tokens = Costs(config), settings.windows_per_process * processes * (settings.length or 0)
+    step = TRAINING_PASSES * tokens * (costs.dense * config.target_budget(config.budget) + costs.head)
+    return math.ceil(min(settings.steps or math.inf, settings.max_flops / step))
 
 
 class Loop:
     def __init__(self, student: Student, batches: Batches, settings: Settings, processes: Processes) -> None:
         self.student, self.batches, self.settings, self.processes = student, batches, settings, processes
-        self.per_process = settings.batch_size * (settings.accumulate or 1)
-        self.steering = Steering(student.model.model, settings.budget_range)
-        self.objective = processes.wrap(Objective(student, self.steering, settings.lm_weight))
+        self.lm_weight = settings.lm_weight or 0.0
+        self.per_process = settings.windows_per_process
+        self.planned_steps = planned_steps(student.model.config, settings, processes.count)
+        self.steering = Steering(student.model.model, settings.budget_range, settings.anneal)
+        self.objective = processes.wrap(Objective(student, self.steering, self.lm_weight))
         student.use_fast_products()
         student.learning()
         self.optimiser = Optimiser(student, self.steering.moves, self._probe, settings)
-        self.step, self.seconds, self.tokens = 0, 0.0, 0
+        self.step, self.seconds, self.tokens, self.flops = 0, 0.0, 0, 0.0
 
     def run(self, metrics: Metrics, save: Callable[[], None]) -> bool:
         """Train to the end, or to a signal. Returns whether it was the end. Either way the last step is saved."""
         settings, stopped, started = self.settings, False, time.monotonic() - self.seconds
-        bar = progress("Training", settings.steps, self.processes.main, done=self.step, timed=False)
+        bar = progress("Training", self.planned_steps, self.processes.main, done=self.step, timed=False)
         with stop_requests() as stop_requested, bar as advance:
             while self.done < 1 and not stopped:
                 row = self._train_step()
@@ -51,8 +65,9 @@ class Loop:
                 self.seconds = seconds / self.processes.count
                 if settings.eval_every and self.step % settings.eval_every == 0 and not stopped:
                     figures = self.evaluate(show=False)
-                    row |= {f"eval_{name}": figures[name] for name in ("kl", "perplexity", "perplexity_ratio")}
-                    row |= {"eval_lm_loss": math.log(figures["perplexity"]), "eval_budget": figures["realised_budget"]}
+                    names = (name for name in ("kl", "perplexity", "perplexity_ratio") if figures[name] is not None)
+                    row |= {f"eval_{name}": figures[name] for name in names}
+                    row |= {"eval_lm_loss": figures["loss"], "eval_budget": figures["realised_budget"]}
                 metrics.add(row)
                 if stopped or self.done >= 1 or (settings.save_every and self.step % settings.save_every == 0):
                     save()
@@ -61,24 +76,25 @@ class Loop:
 
     @property
     def done(self) -> float:
-        """The share of the run that is over, by steps or by the clock."""
-        steps, minutes = self.settings.steps, self.settings.max_minutes
-        return max(self.step / steps if steps else 0.0, self.seconds / (60 * minutes) if minutes else 0.0)
+        """The share of the run that is over: by steps, by the clock or by FLOPs."""
+        settings = self.settings
+        pairs = (self.step, settings.steps), (self.seconds / 60, settings.max_minutes), (self.flops, settings.max_flops)
+        return max(spent / limit for spent, limit in pairs if limit)
 
     def _train_step(self) -> dict[str, Any]:
         processes, settings, turn = self.processes, self.settings, self.steering.turn(self.step)
         examples, totals = self.batches.at(self.step, self.per_process * processes.count)
         own = examples[processes.index * self.per_process :][: self.per_process]
-        sums = torch.zeros(5, device=processes.device)
+        sums = torch.zeros(6, device=processes.device)
         for start in range(0, len(own), settings.batch_size):
             windows = stack(own[start : start + settings.batch_size], processes.device)
             with processes.accumulating(self.objective, last=start + settings.batch_size == len(own)):
                 with self._precision():
-                    losses = self.objective(windows, totals, turn)
+                    losses = self.objective(windows, totals, turn, self.done)
                 (losses.total * (processes.count * self.optimiser.loss_scale)).backward()
             sums += torch.stack([figure.float() for figure in losses[1:]])
-        kl, lm, routing, flops, dense_flops = processes.add_up(sums).tolist()
-        if not math.isfinite(kl + lm + routing):
+        kl, lm, routing, balancing, flops, dense_flops = processes.add_up(sums).tolist()
+        if not math.isfinite(kl + lm + routing + balancing):
             raise self._diverged("loss")
         routing_rate, backbone_rate = self._rates()
         norm = self.optimiser.step(routing_rate, backbone_rate)
@@ -86,9 +102,11 @@ class Loop:
             raise self._diverged("gradient")
         self.steering.settle(turn, flops / dense_flops)
         self.step, self.tokens = self.step + 1, self.tokens + totals.tokens
-        mix = settings.lm_weight
-        row = {"step": self.step, "tokens": self.tokens, "loss": (1 - mix) * kl + mix * lm + routing}
-        row |= {"kl": kl} if mix < 1 else {}
+        self.flops += TRAINING_PASSES * (flops + totals.tokens * self.student.model.model.costs.head)
+        mix = self.lm_weight
+        row = {"step": self.step, "tokens": self.tokens, "flops": self.flops}
+        row |= {"loss": (1 - mix) * kl + mix * lm + routing + balancing}
+        row |= ({"kl": kl} if mix < 1 else {}) | ({"balancing_loss": balancing} if balancing else {})
         row |= {"lm_loss": lm, "routing_loss": routing, "target": self.steering.targets[turn]}
         row |= {"budget": flops / dense_flops, "price": self.steering.prices[turn], "learning_rate": routing_rate}
         return row | ({} if norm is None else {"gradient_norm": norm})
@@ -96,11 +114,12 @@ class Loop:
     def _rates(self) -> tuple[float, float]:
         """For the routing and for the backbone. Each warms up from its own start, and falls to 0 at the end."""
         settings, done, optimiser = self.settings, self.done, self.optimiser
-        warm_up = max(1, min(settings.warm_up, 1 + (settings.steps or 4 * settings.warm_up) // 4))
+        warm_up = settings.warm_up or 0
+        warm_up = max(1, min(warm_up, 1 + (self.planned_steps or 4 * warm_up) // 4))
         start = settings.routers_first or 0.0
         backbone = min((optimiser.backbone_steps + 1) / warm_up, 1) * (1 - done) / (1 - start) * (done >= start)
         routing = min((self.step + 1) / warm_up, 1) * (1 - done)
-        return settings.learning_rate * routing, (settings.backbone_rate or 0.0) * backbone
+        return (settings.learning_rate or 0.0) * routing, (settings.backbone_rate or 0.0) * backbone
 
     def _diverged(self, what: str) -> MoDError:
         rates = "--learning-rate" if self.settings.train == "routers" else "--learning-rate or --backbone-rate"
@@ -141,13 +160,13 @@ class Loop:
 
     def state(self) -> tuple[dict[str, Any], Iterator[tuple[str, Tensor]]]:
         """All that training changes. Under sharding, every process must take all of the tensors."""
-        counts = {"seconds": self.seconds, "tokens": self.tokens, "prices": self.steering.prices}
+        counts = {"seconds": self.seconds, "tokens": self.tokens, "flops": self.flops, "prices": self.steering.prices}
         return counts | self.optimiser.counts(), ((name, whole(tensor)) for name, tensor in self._tensors().items())
 
     @torch.no_grad()
     def restore(self, facts: dict[str, Any], tensors: Iterator[tuple[str, Tensor]]) -> None:
         self.step, self.seconds, self.tokens = facts["step"], facts["seconds"], facts["tokens"]
-        self.steering.prices = facts["prices"]
+        self.flops, self.steering.prices = facts.get("flops", 0.0), facts["prices"]
         self.optimiser.restore(facts)
         waiting = self._tensors()
         for name, value in tensors:

@@ -12,7 +12,7 @@ from hf_mod.finetune.student import Student
 from hf_mod.modeling_mod import MoDForCausalLM
 
 STEERED_SHARE = 0.2  # of the budget loss. A price holds the mean, so easy windows may save more than hard ones.
-LOGIT_ROWS = 128  # tokens at a time, so that a large vocabulary does not dominate memory
+LOGIT_ROWS, FEWEST_LOGITS = 128, 1 << 21  # at a time, so that a large vocabulary does not dominate memory
 
 
 class Losses(NamedTuple):
@@ -22,6 +22,7 @@ class Losses(NamedTuple):
     kl: Tensor
     lm: Tensor
     routing: Tensor
+    balancing: Tensor
     flops: Tensor
     dense_flops: Tensor
 
@@ -32,9 +33,12 @@ class Objective(nn.Module):
     def __init__(self, student: Student, steering: Steering, lm_weight: float) -> None:
         super().__init__()
         self.student, self.steering, self.lm_weight = student, steering, lm_weight
+        # The experts' balance is the backbone's business. It would only distract routers that train alone.
+        trained = bool(student.backbone_parameters())
+        self.balancing_weight = getattr(student.model.config.text_config, "router_aux_loss_coef", 0.0) * trained
 
-    def forward(self, windows: Example, totals: Totals, turn: int) -> Losses:
-        """`windows` is [rows, length]. `turn` says which of the steering's budgets to run at."""
+    def forward(self, windows: Example, totals: Totals, turn: int, done: float = 1.0) -> Losses:
+        """`windows` is [rows, length]. `turn` and `done` say which of the steering's budgets to run at."""
         inputs: Any = windows.ids, None, windows.real, windows.positions, None, {}
         asked, labels = windows.targets[:, 1:], windows.ids[:, 1:]
         teacher = taught = None
@@ -47,13 +51,17 @@ class Objective(nn.Module):
         decoder = self.student.model.model
         x, batch = decoder._enter(*inputs)
         with self.steering.applied(turn):
-            output = decoder._decode(x, batch, None, budget=self.steering.budgets[turn], output_routing=True)
+            output = decoder._decode(x, batch, None, budget=self.steering.budget(turn, done), output_routing=True)
         fit, kl, lm = self._fit(output.last_hidden_state[:, :-1][asked], labels[asked], teacher, taught)
         flops, dense_flops, targets = output.routing.flops, output.routing.dense_flops, max(totals.targets, 1)
         routing = output.routing_loss.sum() / totals.tokens * (STEERED_SHARE if self.steering.steered else 1.0)
         spent = (flops.sum(1) / dense_flops.sum(1) * windows.real.sum(1)).sum() / totals.tokens
-        total = fit / targets + routing + self.steering.charge(spent.float(), turn)
-        return Losses(total, kl / targets, lm / targets, routing.detach(), flops.detach().sum(), dense_flops.sum())
+        balancing = torch.zeros_like(routing)
+        if output.aux_loss is not None:
+            balancing = self.balancing_weight * output.aux_loss * windows.real.sum() / totals.tokens
+        total = fit / targets + routing + balancing + self.steering.charge(spent.float(), turn)
+        figures = kl / targets, lm / targets, routing, balancing, flops.sum(), dense_flops.sum()
+        return Losses(total, *(figure.detach() for figure in figures))
 
     def _fit(
         self, hidden: Tensor, labels: Tensor, teacher: MoDForCausalLM | None, taught: Tensor | None
@@ -63,7 +71,8 @@ class Objective(nn.Module):
         head = [parameter for parameter in model.lm_head.parameters() if parameter.requires_grad]
         slopes = [torch.zeros_like(tensor) for tensor in (hidden, *head)]
         kl, lm = torch.zeros(2, device=hidden.device)
-        for rows in (slice(start, start + LOGIT_ROWS) for start in range(0, len(hidden), LOGIT_ROWS)):
+        size = max(LOGIT_ROWS, FEWEST_LOGITS // model.config.vocab_size)
+        for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
             with torch.enable_grad():
                 ours = hidden[rows].detach().requires_grad_()
                 logits = model._logits(ours)

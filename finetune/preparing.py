@@ -14,10 +14,11 @@ from hf_mod.convert.sampling import sample_windows
 from hf_mod.convert.source import attach_routing, cast_weights
 from hf_mod.data import Example, Packed
 from hf_mod.errors import MoDError
+from hf_mod.finetune import scratch
 from hf_mod.finetune.batches import Batches, whole_windows
 from hf_mod.finetune.processes import Processes
 from hf_mod.finetune.settings import Settings
-from hf_mod.loading import Name, adapter_base, dtype_name, load_model, read_config, routed_config, window_length
+from hf_mod.loading import Name, adapter_base, dtype_name, load_model, routed_config, window_length
 from hf_mod.modeling_mod import MoDForCausalLM
 
 BUDGET_RANGE = 0.5, 0.9
@@ -28,45 +29,64 @@ def plan(model: Name, settings: Settings) -> tuple[MoDConfig, Settings]:
     """The config to train, and the settings with the defaults that depend on the model."""
     if adapter_base(model) is not None:
         raise MoDError(f"{model} is an adapter. Fine-tune its base model, or one that was saved without --adapter.")
-    config = routed_config(model, None)
-    stored = config.budget, config.hold_budget
-    if not config.is_calibrated:
+    config = scratch.fresh_config(model, settings) if settings.from_scratch else routed_config(model, None)
+    stored = _amounts(config)
+    if settings.capacity is not None:
+        config.check_capacity(capacity := settings.one_or_each_capacity)
+        config.capacity, config.budget = capacity, None
+    if not (config.is_calibrated or settings.from_scratch):
         config.budget = settings.budget if settings.budget is not None or config.selection == "topk" else 0.75
         config._check_routing()
         config.budgets = config.default_budgets()
+        if config.budget == 1:
+            raise _nothing_to_train(1.0)
     elif settings.budget is not None:
         config.budget = settings.budget
     if settings.hold_budget is not None:
         config.hold_budget = settings.hold_budget
     config.check()
     own = config.target_budget(config.budget)
-    if config.budget == 1 or (config.selection == "threshold" and own > 0.995):
-        raise MoDError(f"At budget {own:g} no token is skipped, so there is nothing to train. Lower --budget.")
-    if settings.adapter and stored != (config.budget, config.hold_budget):
+    if config.is_calibrated and (config.budget == 1 or (config.selection == "threshold" and own > 0.995)):
+        raise _nothing_to_train(own)
+    if settings.adapter and stored != _amounts(config):
         raise MoDError(
-            "An adapter has no config, so it keeps its base model's budget and hold_budget, and needs that model "
-            "calibrated. Convert with those settings, or leave out --adapter."
+            "An adapter has no config, so it keeps its base model's budget, capacity and hold_budget, and needs that "
+            "model calibrated. Convert with those settings, or leave out --adapter."
         )
     span = settings.budget_range
     if span is not None:
         config.check_budget(span[0])
         if not span[0] <= own <= span[1]:
             raise MoDError(f"--budget-range {span[0]:g} {span[1]:g} must include the budget, {own:g}.")
-    elif config.selection == "threshold":
+    elif config.selection == "threshold" and not (settings.from_scratch or config.from_scratch):
         span = [min(own, max(BUDGET_RANGE[0], config.budgets[0])), max(own, BUDGET_RANGE[1])]
-    length = window_length(config, settings.length)
-    return config, replace(settings, budget=config.budget, budget_range=span, length=length)
+    if settings.anneal and (config.selection != "topk" or config.budget == 1):
+        raise MoDError('--anneal lowers the capacity of top-k routing (the "paper" preset). This run has none.')
+    settings = replace(settings, budget=config.budget, budget_range=span, length=window_length(config, settings.length))
+    return config, scratch.with_defaults(settings, config)
+
+
+def _nothing_to_train(budget: float) -> MoDError:
+    return MoDError(f"At budget {budget:g} no token is skipped, so there is nothing to train. Lower --budget.")
+
+
+def _amounts(config: MoDConfig) -> tuple[Any, ...]:
+    return config.budget, config.capacity, config.hold_budget
 
 
 def load_models(
-    model: Name, dense: Name | None, settings: Settings, processes: Processes
+    model: Name, config: MoDConfig, dense: Name | None, settings: Settings, processes: Processes
 ) -> tuple[MoDForCausalLM, MoDForCausalLM | None, Settings]:
     """The model and, unless that is its own teacher, the teacher. Sharding moves them to the device in pieces."""
     device = "cpu" if processes.sharded else processes.device
     dtype = settings.dtype or ("float32" if processes.device.type == "cpu" else "auto")
-    routed = load_model(model, device, dtype).requires_grad_(False)
-    dtype, precision, teacher = dtype_name(routed.dtype), settings.mixed_precision, None
-    if dense is not None or settings.train == "all":
+    if settings.from_scratch:
+        routed, dtype = scratch.fresh_model(config, settings.seed).to(device), "float32" if dtype == "auto" else dtype
+    else:
+        routed = load_model(model, device, dtype).requires_grad_(False)
+        dtype = dtype_name(routed.dtype)
+    precision, teacher = settings.mixed_precision, None
+    if dense is not None or (settings.train == "all" and not (settings.from_scratch or config.from_scratch)):
         teacher = load_model(dense or model, device, dtype)
         if not isinstance(teacher, MoDForCausalLM):
             teacher = attach_routing(teacher, MoDConfig(text_config=teacher.config, bypass_rank=0))
@@ -78,7 +98,7 @@ def load_models(
 
 
 def check_shardable(model: Name, settings: Settings) -> None:
-    if settings.data is None or read_config(model).get("budgets") == [1.0]:
+    if settings.data is None or not (settings.from_scratch or routed_config(model, None).is_calibrated):
         raise MoDError(
             "A sharded run needs --data, and a calibrated model. `hf-mod convert --device-map auto` makes one."
         )
@@ -88,7 +108,7 @@ def sampled_text(
     model: MoDForCausalLM, tokenizer: Any, settings: Settings, wanted: int, main: bool
 ) -> Sequence[Example]:
     """Other text than `convert` sampled. One process makes it, because rounding could make two differ."""
-    count = min(wanted, MOST_SAMPLED_WINDOWS) + settings.eval_windows
+    count = min(wanted or MOST_SAMPLED_WINDOWS, MOST_SAMPLED_WINDOWS) + settings.eval_windows
     windows = sample_windows(model, tokenizer, count, settings.length or 0, settings.seed + 1) if main else None
     return whole_windows(broadcast_object_list([windows])[0])
 
@@ -99,16 +119,16 @@ def check_length(text: Packed) -> None:
 
 
 def set_routing(
-    model: MoDForCausalLM, config: MoDConfig, batches: Batches | None, processes: Processes, scratch: Path
+    model: MoDForCausalLM, config: MoDConfig, batches: Batches | None, processes: Processes, folder: Path
 ) -> None:
     """Put the model at the budget to train for. If it has no calibration, it gets that on `batches` now.
 
     Without them, the table gets only its shape: a checkpoint is about to fill it.
     """
     calibrated, table = model.config.is_calibrated, model.model.budget_table
-    for name in ("budgets", "budget", "hold_budget"):
+    for name in ("budgets", "budget", "capacity", "hold_budget"):
         setattr(model.config, name, getattr(config, name))
-    if calibrated:
+    if calibrated or not config.is_calibrated:  # the latter is a dense model from scratch
         return
     if batches is None:
         table.capacities, table.thresholds = torch.zeros(2, len(config.budgets), len(config.routed_units())).unbind()
@@ -116,7 +136,7 @@ def set_routing(
         return
     if processes.main:
         windows = batches.windows(-(-default_tokens(config) // batches.length))
-        calibrate(model, windows, scratch, batches.seed)
+        calibrate(model, windows, folder, batches.seed)
     tables = broadcast_object_list([table.capacities.cpu(), table.thresholds.cpu()])
     table.capacities, table.thresholds = (tensor.to(processes.device) for tensor in tables)
     broadcast([parameter.data for parameter in model.model.routes.parameters()])

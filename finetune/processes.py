@@ -89,7 +89,8 @@ class Processes:
         options: dict[str, Any] = {"mesh": init_device_mesh(self.device.type, (self.count,))}
         options["reshard_after_forward"] = True
         for name, module in objective.named_modules():
-            if isinstance(module, nn.Linear | Conv1D) and ".backbone." in name and ".lora_" not in name:
+            experts = "gate_up_proj" in module._parameters and not name.endswith(".base_layer")  # LoRA's stay whole
+            if (experts or isinstance(module, nn.Linear | Conv1D)) and ".backbone." in name and ".lora_" not in name:
                 fully_shard(module, **options)
         objective.to(self.device)
         replicated = {parameter for parameter in objective.parameters() if not is_sharded(parameter)}

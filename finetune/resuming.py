@@ -4,17 +4,17 @@ import hashlib
 import json
 from typing import Any
 
-import torch
-
-from hf_mod.convert.stored import stored_tensors
+from hf_mod.convert.stored import digest, stored_tensors
 from hf_mod.errors import MoDError
 from hf_mod.finetune.settings import Settings, flag
 from hf_mod.finetune.state import ResumeError, RunFolder
 from hf_mod.loading import Name, read_config
 
 # The others may change: how long and how fast to train, on what hardware, and what to report.
-FIXED = "train", "lm_weight", "lora_rank", "budget", "budget_range", "seed", "eval_windows"
-FIXED_BY_TEXT = "column", "packing", "loss_on", "length", "max_tokens"
+FIXED = (
+    *("from_scratch", "preset", "routing", "train", "lm_weight", "lora_rank", "seed", "eval_windows"),
+    *("budget", "budget_range", "capacity", "anneal", "column", "packing", "loss_on", "length", "max_tokens"),
+)
 
 
 def saved_facts(folder: RunFolder, resume: bool) -> dict[str, Any] | None:
@@ -32,18 +32,17 @@ def saved_facts(folder: RunFolder, resume: bool) -> dict[str, Any] | None:
     return facts
 
 
-def model_fingerprint(model: Name) -> str:
+def model_fingerprint(model: Name, weights: bool = True) -> str:
     """Of the config and the weights, wherever they are kept."""
     config = {key: value for key, value in read_config(model).items() if not key.startswith(("_", "transformers"))}
     parts = [json.dumps(config, sort_keys=True)]
-    for name, tensor in stored_tensors(str(model)):
-        parts.append(name + hashlib.sha256(tensor.flatten().view(torch.uint8).numpy().data).hexdigest())
+    parts += [name + digest(tensor) for name, tensor in (stored_tensors(str(model)) if weights else ())]
     return hashlib.sha256("".join(sorted(parts)).encode()).hexdigest()
 
 
 def check_same_settings(facts: dict[str, Any], settings: Settings) -> None:
-    for name in (*FIXED, *FIXED_BY_TEXT):
-        if (saved := facts["settings"].get(name)) != getattr(settings, name):
+    for name in FIXED:
+        if (saved := facts["settings"].get(name, getattr(Settings, name))) != getattr(settings, name):
             raise MoDError(f"The run was started with {flag(name)} {saved}, so it cannot be resumed with another.")
 
 

@@ -24,16 +24,16 @@ def backbone_tensors(student: Student, source: Name, settings: Settings) -> Iter
 
     Under sharding, every process must take all of them.
     """
+    routing = "model.routes.", "model.budget_table."
+    if settings.train == "all":
+        yield from ((name, whole(p)) for name, p in student.model.named_parameters() if not name.startswith(routing))
+        return
     dtype = DTYPES.get(settings.dtype or "") if settings.train == "lora" else None
     for name, tensor in stored_tensors(str(source)):
-        if name.startswith(("model.routes.", "model.budget_table.")):
-            continue
-        module, _, part = name.rpartition(".")
-        if settings.train == "all":
-            tensor = whole(student.model.get_parameter(name))
-        elif module in student.adapted and part == "weight":
-            tensor = tensor.float() + student.adapted[module].get_delta_weight("default").cpu()
-        yield name, tensor.to(dtype or tensor.dtype)
+        if name in student.adapted:
+            tensor = tensor.float() + student.adapted[name].get_delta_weight("default").cpu()
+        if not name.startswith(routing):
+            yield name, tensor.to(dtype or tensor.dtype)
 
 
 def write_adapter(folder: Path, student: Student, base: Name) -> None:

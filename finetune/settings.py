@@ -10,10 +10,13 @@ from typing import Any, get_args, get_type_hints
 
 import yaml
 
+from hf_mod.configuration_mod import check_routing_names
 from hf_mod.errors import MoDError
-from hf_mod.loading import LOSS_ON, PACKINGS, Name, check_choice, check_count
+from hf_mod.loading import LOSS_ON, PACKINGS, Name, check_amount, check_choice, check_count
 
 STEPS = 160
+ROUTING_RATE, WARM_UP = 2.5e-4, 8
+SCRATCH_WARM_UP = 200
 BACKBONE_RATES = {"lora": 3e-4, "all": 1e-5}
 _LORA = {"lora_rank": 16, "routers_first": 0.25, "adapter": False}
 _CHOICES = {
@@ -38,8 +41,12 @@ class Settings:
     length: int | None = None
     max_tokens: int | None = None
 
-    train: str = "routers"
-    lm_weight: float = 0.0
+    from_scratch: bool = False
+    preset: str | None = None
+    routing: dict[str, Any] | None = None
+
+    train: str | None = None
+    lm_weight: float | None = None
     reference: str | None = None
     lora_rank: int | None = None
     routers_first: float | None = None
@@ -48,14 +55,17 @@ class Settings:
     budget: float | None = None
     budget_range: list[float] | None = None
     hold_budget: bool | None = None
+    capacity: list[float] | None = None
+    anneal: float | None = None
 
     steps: int | None = None
     max_minutes: float | None = None
+    max_flops: float | None = None
     batch_size: int = 1
     accumulate: int | None = None
-    learning_rate: float = 2.5e-4
+    learning_rate: float | None = None
     backbone_rate: float | None = None
-    warm_up: int = 8
+    warm_up: int | None = None
     clip: float = 1.0
     seed: int = 0
 
@@ -68,6 +78,15 @@ class Settings:
     eval_every: int = 100
     eval_windows: int = 4
     log_with: list[str] | None = None
+
+    @property
+    def windows_per_process(self) -> int:
+        """In one step."""
+        return self.batch_size * (self.accumulate or 1)
+
+    @property
+    def one_or_each_capacity(self) -> float | list[float] | None:
+        return self.capacity[0] if self.capacity and len(self.capacity) == 1 else self.capacity
 
     def as_yaml(self) -> str:
         return yaml.safe_dump({k: v for k, v in asdict(self).items() if v is not None}, sort_keys=False)
@@ -82,6 +101,10 @@ def gather(recipe: Name | None, given: Mapping[str, Any]) -> dict[str, Any]:
     below, above = {} if recipe is None else _typed(_read(Path(recipe)), f" in {recipe}"), _typed(given, "")
     if "train" in below and above.get("train", below["train"]) != below["train"]:  # these went with the recipe's mode
         below = {name: value for name, value in below.items() if name not in (*_LORA, "backbone_rate")}
+    if above.keys() & {"budget", "capacity"}:  # each decides the other
+        below = {name: value for name, value in below.items() if name not in ("budget", "capacity")}
+    if "routing" in below and "routing" in above:
+        above["routing"] = below["routing"] | above["routing"]
     return below | above
 
 
@@ -94,28 +117,49 @@ def resolve(chosen: Mapping[str, Any]) -> Settings:
     for name, least in _LEAST.items():
         if getattr(settings, name) is not None:
             check_count(flag(name), getattr(settings, name), least)
-    for name in ("learning_rate", "backbone_rate", "max_minutes", "clip"):
+    for name in ("learning_rate", "backbone_rate", "max_minutes", "max_flops", "clip"):
         if (value := getattr(settings, name)) is not None and not 0 < value < 1e30:
             raise MoDError(f"{flag(name)} must be above 0 and finite, not {value}.")
-    if not 0 <= settings.lm_weight <= 1:
+    if not 0 <= (settings.lm_weight or 0) <= 1:
         raise MoDError(f"--lm-weight must be from 0 (distillation alone) to 1, not {settings.lm_weight}.")
-    if settings.routers_first is not None and not 0 <= settings.routers_first < 1:
-        raise MoDError(f"--routers-first is a share of the run, from 0 to under 1, not {settings.routers_first}.")
+    for name in ("routers_first", "anneal"):
+        if not 0 <= (value := getattr(settings, name) or 0) < 1:
+            raise MoDError(f"{flag(name)} is a share of the run, from 0 to under 1, not {value}.")
+    check_amount(settings.budget, settings.capacity)
     if (span := settings.budget_range) is not None and not (len(span) == 2 and 0 < span[0] <= span[1] <= 1):
         raise MoDError(f"--budget-range takes the lowest budget and the highest, such as 0.5 0.9, not {span}.")
 
-    defaults: dict[str, Any] = {"backbone_rate": BACKBONE_RATES.get(settings.train)}
-    defaults |= _LORA if settings.train == "lora" else dict.fromkeys(_LORA)
+    _check_start(settings)
+    train = settings.train or ("all" if settings.from_scratch else "routers")
+    defaults: dict[str, Any] = {"backbone_rate": BACKBONE_RATES.get(train)}
+    defaults |= _LORA if train == "lora" else dict.fromkeys(_LORA)
     for name, default in defaults.items():
         if default is None and getattr(settings, name) not in (None, False):
-            raise MoDError(f"{flag(name)} has no effect with --train {settings.train}. Add --train lora.")
-    defaults["steps"] = None if settings.max_minutes else STEPS
+            advice = "Leave it out" if settings.from_scratch else "Add --train lora"
+            raise MoDError(f"{flag(name)} has no effect with --train {train}. {advice}.")
+    defaults |= {"train": train, "steps": None if settings.max_minutes or settings.max_flops else STEPS}
+    if settings.from_scratch:  # its rates depend on the width
+        defaults |= {"backbone_rate": None, "warm_up": SCRATCH_WARM_UP}
+    else:
+        defaults |= {"learning_rate": ROUTING_RATE, "warm_up": WARM_UP}
     # `accelerate launch` passes on these two settings of its own.
     defaults["accumulate"] = int(os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", 1))
     launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     check_choice("Accelerate's mixed precision", launched, _CHOICES["mixed_precision"])
     defaults["mixed_precision"] = None if launched == "no" else launched
     return replace(settings, **{name: value for name, value in defaults.items() if getattr(settings, name) is None})
+
+
+def _check_start(settings: Settings) -> None:
+    if not settings.from_scratch:
+        for name in ("preset", "routing"):
+            if getattr(settings, name) is not None:
+                raise MoDError(f"{flag(name)} shapes a new model. Add --from-scratch, or give it to `hf-mod convert`.")
+    elif settings.data is None:
+        raise MoDError("--from-scratch needs --data: a fresh model has no text of its own to sample.")
+    elif settings.train not in (None, "all"):
+        raise MoDError(f"--from-scratch trains all of the weights. Leave out --train {settings.train}.")
+    check_routing_names(settings.routing or {})
 
 
 def _read(file: Path) -> dict[Any, Any]:
@@ -149,7 +193,11 @@ def _typed(values: Mapping[str, Any], where: str) -> dict[str, Any]:
         if value is None:
             continue
         kind = next((each for each in get_args(hints[name]) if each is not NoneType), hints[name])
-        if get_args(kind):
+        if name == "routing":
+            if not isinstance(value, Mapping):
+                raise MoDError(f'"routing"{where} must map names to values, such as {{gate: raw}}, not {value!r}.')
+            typed[name] = {str(key): list(each) if isinstance(each, tuple) else each for key, each in value.items()}
+        elif get_args(kind):
             items = value if isinstance(value, list | tuple) else [value]
             typed[name] = [_convert(item, get_args(kind)[0], f'Each of "{name}"{where}') for item in items]
         elif name == "mixed_precision" and value is False:  # YAML's reading of "no"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_mod.experts import EXPERT_WEIGHTS
 from hf_mod.finetune.settings import Settings
 from hf_mod.modeling_mod import MoDForCausalLM
 from hf_mod.products import linear, plain_weights
@@ -21,7 +22,7 @@ class Student(nn.Module):
         super().__init__()
         self.model, self.teacher = model.requires_grad_(settings.train == "all"), teacher
         self.lora: Any = None
-        self.adapted: dict[str, Any] = {}  # PEFT's layers, by the name of the module that each wraps
+        self.adapted: dict[str, Any] = {}  # PEFT's layers, by the name of the weight that each adapts
         if settings.train == "lora":
             self._add_lora(settings)
         model.model.routes.requires_grad_(True)
@@ -35,13 +36,21 @@ class Student(nn.Module):
         from peft.tuners.lora import LoraLayer
 
         self.lora = LoraConfig(
-            task_type="CAUSAL_LM", r=settings.lora_rank, lora_alpha=settings.lora_rank, target_modules="all-linear"
+            task_type="CAUSAL_LM",
+            r=settings.lora_rank,
+            lora_alpha=settings.lora_rank,
+            target_modules="all-linear",
+            target_parameters=list(EXPERT_WEIGHTS) if self.model.model.costs.shape.sparse_layers else None,
         )
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")
             torch.default_generator.manual_seed(settings.seed)
             inject_adapter_in_model(self.lora, self.model)
-        self.adapted = {name: module for name, module in self.model.named_modules() if isinstance(module, LoraLayer)}
+        self.adapted = {
+            f"{name.removesuffix('.base_layer')}.{getattr(module, 'parameter_name', 'weight')}": module
+            for name, module in self.model.named_modules()
+            if isinstance(module, LoraLayer)
+        }
         for layer in self.adapted.values():
             layer.lora_A.float()
             layer.lora_B.float()

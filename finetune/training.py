@@ -21,7 +21,7 @@ from hf_mod.data import TOKEN_LIMIT, Packed
 from hf_mod.errors import MoDError
 from hf_mod.finetune import preparing, resuming
 from hf_mod.finetune.batches import Batches, whole_windows
-from hf_mod.finetune.loop import Loop
+from hf_mod.finetune.loop import Loop, planned_steps
 from hf_mod.finetune.metrics import PLOT, Metrics, plot
 from hf_mod.finetune.processes import Processes
 from hf_mod.finetune.saving import backbone_tensors, write_adapter
@@ -52,12 +52,13 @@ def finetune(
     revision: str | None = None,
     **settings: Any,
 ) -> None:
-    """Train a converted model to imitate the dense one within its budget, and save it.
+    """Train a converted model to imitate the dense one within its budget, or a fresh one from scratch, and save it.
 
     Ctrl-C and SIGTERM save the run in `OUT.training`, and then raise `KeyboardInterrupt`.
 
     Args:
-        model: The folder or Hub id of a converted model. One that is not calibrated is calibrated first.
+        model: The folder or Hub id of a converted model. One that is not calibrated is calibrated first. With
+            `from_scratch=True`, any supported model's: only its config and tokenizer are read.
         out: A new folder for the result.
         recipe: A YAML file of settings.
         resume: Go on with the unfinished run for `out`. Its settings are the defaults.
@@ -126,7 +127,7 @@ class _Run:
         check_text(settings.data, settings.column, None)
         if settings.data is None and (settings.packing, settings.loss_on) != (Settings.packing, Settings.loss_on):
             raise MoDError("--packing and --loss-on have no effect without --data.")
-        self.dense = find_dense(model, self.config, settings.reference)
+        self.dense = find_dense(None if settings.from_scratch else model, self.config, settings.reference)
         self.tokenizer = find_tokenizer(model)
         self.facts: dict[str, Any] = {}
         if self.saved:
@@ -138,9 +139,9 @@ class _Run:
             self.folder.note_request(self.chosen)
         if processes.sharded:
             preparing.check_shardable(self.model, settings)
-        per_step = settings.batch_size * (settings.accumulate or 1) * processes.count
-        windows = (settings.steps or 10**9) * per_step
-        limit = settings.max_tokens or max(TOKEN_LIMIT, (settings.steps or 0) * per_step * (settings.length or 0))
+        per_step = settings.windows_per_process * processes.count
+        windows = (planned_steps(self.config, settings, processes.count) or 0) * per_step
+        limit = settings.max_tokens or max(TOKEN_LIMIT, windows * (settings.length or 0))
         limit = saved["token_limit"] if saved else limit
         if settings.data is not None:
             tokenizer = load_tokenizer(self.model, self.tokenizer)
@@ -148,19 +149,19 @@ class _Run:
             text = load_examples(settings.data, settings.column, tokenizer, self.config, *shape, limit)
             preparing.check_length(text)
         identity = {"windows_per_step": per_step, "data": text and text.fingerprint()}
-        identity |= {"model": resuming.model_fingerprint(self.model)}
+        identity |= {"model": resuming.model_fingerprint(self.model, weights=not settings.from_scratch)}
         identity |= {"teacher": self.dense and resuming.model_fingerprint(self.dense)}
         if saved:
             resuming.check_same(saved, identity)
 
-        routed, teacher, self.settings = preparing.load_models(self.model, self.dense, settings, processes)
+        routed, teacher, self.settings = preparing.load_models(self.model, self.config, self.dense, settings, processes)
         examples: Any = text
         if text is None and saved:
             examples = whole_windows(next(tensor for name, tensor in self.folder.tensors() if name == "sampled"))
         elif text is None:
             examples = preparing.sampled_text(teacher or routed, self.tokenizer, settings, windows, processes.main)
         batches = Batches(examples, settings.eval_windows, settings.seed)
-        if text is not None and processes.main and settings.steps and windows > 2 * len(text):
+        if text is not None and processes.main and windows > 2 * len(text):
             note(f"The run goes through its text {windows / len(text):.0f} times. More text would teach it more.")
         preparing.set_routing(routed, self.config, None if saved else batches, processes, self.folder.path)
         loop = Loop(Student(routed, teacher, self.settings), batches, self.settings, processes)
@@ -187,9 +188,10 @@ class _Run:
         student.learning(False)
         count = max(1, max(4096, min(loop.tokens, THRESHOLD_TOKENS)) // loop.batches.length)
         grid = self.config.budgets if settings.adapter else model.config.budgets  # an adapter has no config of its own
-        recalibrate(model.model, loop.batches.windows(count), loop.steering.targets, grid, processes.main)
+        if model.config.is_calibrated:
+            recalibrate(model.model, loop.batches.windows(count), loop.steering.targets, grid, processes.main)
         step = self._describe(loop)
-        model.config.backbone_trained |= settings.train != "routers"
+        model.config.backbone_trained |= settings.train != "routers" and not settings.from_scratch
         backbone = backbone_tensors(student, self.model, settings)
         if not processes.main:
             deque(backbone if settings.train == "all" else (), 0)
@@ -212,22 +214,25 @@ class _Run:
             if self.folder.logs.is_dir():
                 shutil.copytree(self.folder.logs, folder / self.folder.logs.name)
             step.seconds = time.monotonic() - self.started
-            record(folder, step, parent=self.model)
-            Parent(self.model).copy_card(folder)
+            record(folder, step, parent=None if settings.from_scratch else self.model)
+            if not settings.from_scratch:
+                Parent(self.model).copy_card(folder)
             write_card(folder, self.out.name)
 
     def _describe(self, loop: Loop) -> Step:
         settings, main = self.settings, loop.processes.main
         public = {name: value for name, value in asdict(settings).items() if name not in ("data", "device")}
         public |= {"reference": settings.reference and public_name(settings.reference)}
-        public |= {"steps": loop.step, "planned_steps": settings.steps, "tokens": loop.tokens}
+        public |= {"steps": loop.step, "planned_steps": settings.steps, "tokens": loop.tokens, "flops": loop.flops}
+        public |= {"config": public_name(self.model)} if settings.from_scratch else {}
         step = Step("finetune", public | {"processes": loop.processes.count})
         step.set_data(settings.data)
         original = self.dense
-        if original is None and settings.train != "routers":  # the teacher is no longer in the result
+        fresh = settings.from_scratch or self.config.from_scratch
+        if original is None and settings.train != "routers" and not fresh:  # the teacher is no longer in the result
             original = self.model if self.config.backbone_trained else self.config.source or self.model
         step.results = loop.evaluate(main) | {"held_out": bool(loop.batches.held_out)}
         step.results["reference"] = public_name(original) if original else None
         step.checks["backbone_trained"] = self.config.backbone_trained or settings.train != "routers"
-        step.checks["before"] = self.facts["before"]
+        step.checks["before"] = None if settings.from_scratch else self.facts["before"]
         return step

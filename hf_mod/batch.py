@@ -44,6 +44,7 @@ class Batch:
             if bool(restarts.any()):
                 self.first = self.first | restarts
                 self.start = self.flatten(self.unflatten(self.order * restarts).cummax(1).values)
+        self.ids: Tensor | None = None  # [tokens], for random routing
         self.rotary: dict[str | None, tuple[Tensor, Tensor]] = {}  # by layer type; see `MoDModel._enter`
 
     @property

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, LogitsProcessor, LogitsProcessorL
 from .cache import cache_bytes
 from .data import Data, Tokens, check_data, describe_data
 from .errors import MoDError
-from .loading import Name, check_count, dtype_name, load_tokenizer, load_windows, routed_config, routed_model
+from .loading import Capacity, Name, check_count, dtype_name, load_tokenizer, load_windows, routed_config, routed_model
 from .memory import peak_bytes, weight_bytes
 from .modeling_mod import MoDForCausalLM
 from .progress import progress
@@ -34,6 +34,7 @@ def bench(
     *,
     column: str | None = None,
     budget: float | None = None,
+    capacity: Capacity | None = None,
     hold_budget: bool | None = None,
     prompt_tokens: int | None = None,
     new_tokens: int | None = None,
@@ -52,7 +53,7 @@ def bench(
     `quantize` applies to this package's two sides; "stock" stays as it is.
     """
     check_method(quantize)
-    config = routed_config(model, budget)
+    config = routed_config(model, budget, capacity)
     limit = config.max_position_embeddings
     prompt_tokens = min(512, limit * 3 // 4) if prompt_tokens is None else prompt_tokens
     new_tokens = max(1, min(128, limit - prompt_tokens - 1)) if new_tokens is None else new_tokens
@@ -63,7 +64,7 @@ def bench(
         raise MoDError(f"The prompt and the new tokens come to {length}, and this model reads {limit}. Use fewer.")
     passages = _passages(data, column, load_tokenizer(model, tokenizer), config, length, (runs + 1) * batch_size)
 
-    with routed_model(model, budget, device, dtype, hold_budget) as routed:
+    with routed_model(model, budget, device, dtype, hold_budget, capacity) as routed:
         stock, routed = stock_twin(routed), routed if quantize is None else quantized(routed, quantize)
         generators = dict(
             zip(SIDES, (stock.generate, partial(routed.generate, budget=1.0), routed.generate), strict=True)
@@ -89,7 +90,7 @@ def bench(
             "cache_bytes": {side: int(statistics.mean(s["cache_bytes"] for s in samples[side])) for side in SIDES},
             "weight_bytes": weights,
             "peak_bytes": {side: None if peak is None else weights[side] + peak for side, peak in working.items()},
-            "budget": config.target_budget(routed.config.budget),
+            "budget": routed.config.target_budget(routed.config.budget),
             "data": "Python's documentation" if data is None else describe_data(data),
             "prompt_tokens": prompt_tokens,
             "new_tokens": new_tokens,

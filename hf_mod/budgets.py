@@ -62,7 +62,7 @@ class BudgetTable(FullPrecision):
             return self._interpolate(config, budget, static=True)
         self.note_capacities()
         # Decoding asks the same at every token.
-        asked = budget, config.capacity, config.gate, config.selection, *config.budgets
+        asked = budget, str(config.capacity), config.gate, config.selection, *config.budgets
         question, last = (asked, self._capacities, self.thresholds.tolist(), self.thresholds.dtype), self._last
         if last is None or last[0] != question:
             last = self._last = question, self._interpolate(config, budget, static=False)
@@ -78,24 +78,37 @@ class BudgetTable(FullPrecision):
     def row(self, config: MoDConfig, budget: float | None) -> tuple[list[float], Tensor]:
         """Each unit's capacity and threshold at any budget."""
         budgets, target = config.budgets, config.target_budget(budget)
-        above = min(max(len([known for known in budgets if known < target]), 1), len(budgets) - 1)
+        above = _above(budgets, target)
         weight = min(max((target - budgets[above - 1]) / (budgets[above] - budgets[above - 1]), 0.0), 1.0)
         pairs = zip(self._capacities[above - 1], self._capacities[above], strict=True)
         capacities = [low + weight * (high - low) for low, high in pairs]
-        if budget is None and config.capacity is not None:
-            capacities = [config.capacity] * len(capacities)
+        upper = [above] * len(capacities)
+        if budget is None and config.capacity is not None:  # each unit finds its own two rows
+            capacities = config.unit_capacities()
+            upper = [_above([row[unit] for row in self._capacities], own) for unit, own in enumerate(capacities)]
+        rows = torch.tensor([[row - 1 for row in upper], upper]).to(self.capacities.device, non_blocking=True)
         # Scores are nearly normal, so a threshold is nearly linear in the normal one, whatever their mean and spread.
-        rows = slice(above - 1, above + 1)
-        known = normal_threshold(self.capacities[rows])
+        known = normal_threshold(self.capacities.gather(0, rows))
         normal = normal_threshold(torch.tensor(capacities).to(known, non_blocking=True))
-        offsets = self.thresholds[rows] - known
+        offsets = self.thresholds.gather(0, rows) - known
         gap = known[1] - known[0]
         share = torch.where(gap.abs() > 1e-3, (normal - known[0]) / gap, weight).clamp(0, 1)
         return capacities, normal + offsets[0].lerp(offsets[1], share)
 
 
+def _above(rising: list[float], value: float) -> int:
+    """The index of the upper of the two entries to interpolate between."""
+    return min(max(len([known for known in rising if known < value]), 1), len(rising) - 1)
+
+
 def even_capacities(config: MoDConfig) -> Tensor:
-    """[budgets, units]: the same capacity for every unit, at each budget of the config."""
+    """[budgets, units]: one capacity at each budget. Layers that have their own keep their odds ratios."""
     costs = Costs(config)
-    rows = [costs.solve(budget, lambda share: [share] * len(costs.units)) for budget in config.budgets[:-1]]
+    own = config.unit_capacities() if isinstance(config.capacity, list) else [0.5] * len(costs.units)
+    odds = [share / max(1 - share, 1e-4) for share in own]
+
+    def family(t: float) -> list[float | None]:
+        return [t * each / (t * each + 1 - t) for each in odds]
+
+    rows = [costs.solve(budget, family) for budget in config.budgets[:-1]]
     return torch.tensor([*rows, [1.0] * len(costs.units)], dtype=torch.float32)

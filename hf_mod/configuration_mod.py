@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
@@ -9,7 +10,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
 from .errors import MoDError
-from .families import check_backbone
+from .families import Shape, check_backbone
 from .flops import Costs, Unit
 
 FORMAT_VERSION = 1
@@ -18,10 +19,17 @@ PRESETS: dict[str, dict[str, Any]] = {
     "retrofit": {"units": ["attention", "mlp"], "selection": "threshold", "gate": "none", "keep_kv": True},
     "paper": {"units": ["block"], "selection": "topk", "gate": "sigmoid", "keep_kv": False, "bypass_rank": 0},
 }
+# What units="experts" changes in either preset.
+_NO_OP_EXPERTS = {"selection": "threshold", "keep_kv": True, "bypass_rank": 0}
+ROUTING_FIELDS = (
+    *("units", "routed_layers", "selection", "causal", "random_routing"),
+    *("gate", "bypass_rank", "keep_kv", "routing_loss_weight"),
+)
 _CHOICES = {
     "selection": ("threshold", "topk"),
-    "gate": ("none", "sigmoid"),
+    "gate": ("none", "sigmoid", "raw", "softmax"),
     "causal": ("router", "predictor"),
+    "random_routing": (True, False),
     "keep_kv": (True, False),
     "hold_budget": (True, False),
 }
@@ -35,9 +43,18 @@ def _is_share(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) <= 1
 
 
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
 def check_share(name: str, value: Any) -> None:
     if not _is_share(value):
         raise MoDError(f"The {name} must be a number above 0 and at most 1, not {value!r}.")
+
+
+def check_routing_names(routing: dict[str, Any]) -> None:
+    if unknown := sorted(set(routing) - set(ROUTING_FIELDS)):
+        raise MoDError(f'"{unknown[0]}" is not a routing setting. These are: {", ".join(ROUTING_FIELDS)}.')
 
 
 class MoDConfig(PreTrainedConfig):
@@ -46,25 +63,30 @@ class MoDConfig(PreTrainedConfig):
     Args:
         text_config: The backbone's config. It is copied.
         preset: "retrofit" for a pretrained backbone, or "paper" for the model of Raposo et al. (2024).
-        units: What gets a router: "attention", "mlp", both, or "block".
+        units: What gets a router: "attention", "mlp", both, or "block". Or "experts", which gives a mixture of experts
+            no-op experts beside its own.
         routed_layers: The layers that get routers.
         selection: How training selects tokens: by "threshold", or "topk" in each sequence.
         causal: What stands in for top-k in `eval()`: the "router" itself, or a small "predictor".
-        gate: "sigmoid" multiplies a chosen token's update by the sigmoid of its score; "none" leaves it.
+        random_routing: The control. Random scores choose the tokens, and the router only gates them.
+        gate: What multiplies a chosen token's update: the "sigmoid" of its score, the "raw" score, or "none".
+            With no-op experts, "softmax" lets them take weight from the real ones, and "none" does not.
         bypass_rank: Rank of the linear stand-in that a skipped token gets. 0 for none.
         keep_kv: Whether a token that skips attention still leaves its keys and values.
         budget: Decoder FLOPs as a share of the dense decoder's. 1.0 turns routing off.
         hold_budget: In `eval()`, move the thresholds within each sequence so that it keeps to the budget.
-        capacity: With top-k, the share of tokens that each router lets through while `budget` is None.
+        capacity: With top-k, the share of tokens that each router lets through while `budget` is None. A list has
+            one for each of `routed_layers`.
         routing_loss_weight: Weight of the routing loss in the training loss.
         budgets: The rising budgets that the checkpoint holds thresholds for. Calibration sets it.
         source: The Hub id or folder name of the dense model that this one was converted from.
         backbone_trained: Whether fine-tuning has changed the backbone, so that budget 1.0 is no longer `source`.
+        from_scratch: Whether the backbone has been trained with routing from the start, and so has no dense original.
     """
 
     model_type = "mod"
     sub_configs_defaults = {"text_config": SubConfigSpec(config_class=AutoConfig, model_type="llama")}
-    keys_to_ignore_at_inference = ["cache", "lm_loss", "routing_loss", "routing"]
+    keys_to_ignore_at_inference = ["cache", "lm_loss", "routing_loss", "routing", "aux_loss", "router_logits"]
     has_no_defaults_at_init = True  # so every field is saved, and a checkpoint never depends on a later default
 
     text_config: Any = None
@@ -73,16 +95,18 @@ class MoDConfig(PreTrainedConfig):
     routed_layers: Any = None
     selection: Any = None
     causal: str = "router"
+    random_routing: bool = False
     gate: Any = None
     bypass_rank: Any = None
     keep_kv: Any = None
     budget: float | None = None
     hold_budget: bool = False
-    capacity: float | None = None
+    capacity: Any = None
     routing_loss_weight: Any = None
     budgets: Any = None
     source: str | None = None
     backbone_trained: bool = False
+    from_scratch: bool = False
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
@@ -118,12 +142,17 @@ class MoDConfig(PreTrainedConfig):
             "bypass_rank": min(max(1, round(self.text_config.hidden_size / 4.5)), 256),
             **copy.deepcopy(PRESETS[self.preset]),
         }
+        if self.units is not None:
+            self.units = _as_list(self.units)
+        if self.units == ["experts"]:
+            defaults |= _NO_OP_EXPERTS | {"gate": "softmax" if self.preset == "paper" else "none"}
+            defaults["routed_layers"] = list(Shape.of(self.text_config).sparse_layers)
         for name, value in defaults.items():
             if getattr(self, name) is None:
                 setattr(self, name, value)
-        self.units = [self.units] if isinstance(self.units, str) else list(self.units)
-        layers = self.routed_layers
-        self.routed_layers = [layers] if isinstance(layers, int) else list(layers)
+        self.routed_layers = _as_list(self.routed_layers)
+        if isinstance(self.capacity, tuple):
+            self.capacity = list(self.capacity)
         topk = self.selection == "topk"
         if topk and self.capacity is None:
             self.capacity = 0.125
@@ -143,9 +172,16 @@ class MoDConfig(PreTrainedConfig):
     def _check_routing(self) -> None:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
-                raise MoDError(f"{name} must be {choices[0]!r} or {choices[1]!r}, not {getattr(self, name)!r}.")
-        if sorted(self.units) not in (["attention"], ["mlp"], ["attention", "mlp"], ["block"]):
-            raise MoDError(f'units must be "attention", "mlp", both, or "block" alone, not {self.units!r}.')
+                *others, last = map(repr, choices)
+                raise MoDError(f"{name} must be {', '.join(others)} or {last}, not {getattr(self, name)!r}.")
+        if sorted(map(str, self.units)) not in (["attention"], ["mlp"], ["attention", "mlp"], ["block"], ["experts"]):
+            raise MoDError(
+                f'units must be "attention", "mlp", both, or "block" or "experts" alone, not {self.units!r}.'
+            )
+        if self.units == ["experts"]:
+            self._check_no_op_experts()
+        elif self.gate == "softmax":
+            raise MoDError('gate="softmax" needs units="experts". A single score has a "sigmoid" or a "raw" gate.')
         layers, depth = self.routed_layers, self.text_config.num_hidden_layers
         if not layers or len(set(layers)) < len(layers) or not set(layers) <= set(range(depth)):
             raise MoDError(f"routed_layers must name layers from 0 to {depth - 1}, each once, not {layers!r}.")
@@ -153,19 +189,49 @@ class MoDConfig(PreTrainedConfig):
             raise MoDError(f"bypass_rank must be from 0 to {self.text_config.hidden_size}, not {self.bypass_rank!r}.")
         if self.units == ["mlp"] and not self.keep_kv:
             raise MoDError("keep_kv=False needs routed attention: with MLP units alone, every token has K/V.")
-        if self.selection == "topk":
-            check_share("capacity", self.capacity)
-        elif self.capacity is not None:
-            raise MoDError('A capacity needs top-k selection (the "paper" preset). Threshold selection takes a budget.')
+        if self.selection == "topk" or self.capacity is not None:
+            self.check_capacity(self.capacity)
         elif self.causal == "predictor":
             raise MoDError('causal="predictor" needs selection="topk": a threshold is causal already.')
+        if self.random_routing and (self.selection, self.causal) != ("topk", "router"):
+            raise MoDError('random_routing needs selection="topk", and no predictor: there is nothing to learn.')
         if self.budget is not None:
             check_share("budget", self.budget)
+
+    def _check_no_op_experts(self) -> None:
+        sparse = Shape.of(self.text_config).sparse_layers
+        if not sparse:
+            raise MoDError(f'units="experts" needs a mixture of experts. This {self.text_config.model_type} has none.')
+        if not set(self.routed_layers) <= set(sparse):
+            raise MoDError(f"Only layers {list(sparse)} have experts, and routed_layers is {self.routed_layers}.")
+        for name, value in _NO_OP_EXPERTS.items():
+            if getattr(self, name) != value:
+                raise MoDError(f"No-op experts need {name}={value!r}: each token picks its own, and they do nothing.")
+        if self.gate not in ("softmax", "none"):
+            raise MoDError(f'With no-op experts the gate is "softmax" or "none", not {self.gate!r}.')
+
+    def check_capacity(self, capacity: Any) -> None:
+        if self.selection != "topk":
+            raise MoDError('A capacity needs top-k selection (the "paper" preset). Threshold selection takes a budget.')
+        if isinstance(capacity, list) and len(capacity) != len(self.routed_layers):
+            raise MoDError(
+                f"Give one capacity, or one for each of the routed layers {self.routed_layers}, not {len(capacity)}."
+            )
+        for share in capacity if isinstance(capacity, list) else [capacity]:
+            check_share("capacity", share)
+
+    def set_capacity(self, capacity: Any) -> None:
+        capacity = list(capacity) if isinstance(capacity, tuple | list) else capacity
+        self.check_capacity(capacity)
+        self.check_budget(None)
+        self.capacity, self.budget = capacity, None
 
     def check_budget(self, budget: float | None) -> None:
         """Refuse a budget that this model cannot run at. None stands for a top-k model's `capacity`."""
         if budget is not None or self.capacity is None:
             check_share("budget", budget)
+        if self.hold_budget and self.units == ["experts"]:
+            raise MoDError("hold_budget does not work with no-op experts. Leave it out.")
         if budget != 1 and not self.is_calibrated:
             raise MoDError(
                 "This checkpoint was converted without calibration, so it runs only at budget 1.0. "
@@ -185,7 +251,12 @@ class MoDConfig(PreTrainedConfig):
         """`budget` itself, or for None the budget that `capacity` comes to."""
         if budget is not None:
             return budget
-        return round(Costs(self).budget([self.capacity] * len(self.routed_units())), 4)
+        return round(Costs(self).budget(self.unit_capacities()), 4)
+
+    def unit_capacities(self) -> list[float]:
+        """`capacity`, for each routed unit."""
+        shares = self.capacity if isinstance(self.capacity, list) else [self.capacity] * len(self.routed_layers)
+        return [shares[self.routed_layers.index(unit.layer)] for unit in self.routed_units()]
 
     def routed_units(self) -> list[Unit]:
         """The units that have a router, in the order in which they run."""

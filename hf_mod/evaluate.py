@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from .agreement import Agreement
 from .bench import stock_twin
 from .cache import cache_bytes
 from .data import Data, Example, check_data, describe_data
 from .errors import MoDError
 from .loading import (
+    Capacity,
     Name,
     check_count,
     dtype_name,
@@ -45,6 +47,7 @@ def evaluate(
     packing: str = "joined",
     loss_on: str = "all",
     budget: float | None = None,
+    capacity: Capacity | None = None,
     hold_budget: bool | None = None,
     reference: Name | None = None,
     windows: int = 32,
@@ -57,22 +60,24 @@ def evaluate(
     """Score evenly spaced `windows` of `length` tokens (512 by default) under causal routing.
 
     The dense side is `reference`, or else the original: the model's own backbone with routing off, or its source if
-    the backbone has been trained. It is never quantised.
+    the backbone has been trained. It is never quantised. A model that was trained from scratch has no original, so
+    without a `reference` its comparisons are None. A top-k model's figures include "causal_prediction".
     """
     check_count("The number of windows", windows)
     check_method(quantize)
-    config = routed_config(model, budget)
+    config = routed_config(model, budget, capacity)
     check_data(data, column=column)
     found = find_dense(model.name_or_path or None if isinstance(model, MoDForCausalLM) else model, config, reference)
     length = window_length(config, length)
     text = load_examples(data, column, load_tokenizer(model, tokenizer), config, length, packing, loss_on)
     chosen = [text[index] for index in range(0, len(text), max(1, len(text) // windows))[:windows]]
-    with routed_model(model, budget, device, dtype, hold_budget) as routed:
+    with routed_model(model, budget, device, dtype, hold_budget, capacity) as routed:
         dense = None if found is None else load_model(found, routed.device, routed.dtype)
         if reference is None and isinstance(dense, MoDForCausalLM):  # an adapter's base
             dense.set_budget(1.0)
         if quantize is not None:
-            dense, routed = stock_twin(routed) if dense is None else dense, quantized(routed, quantize)
+            dense = stock_twin(routed) if dense is None and not config.from_scratch else dense
+            routed = quantized(routed, quantize)
         figures = measure(routed, chosen, dense)
     name = None if found is None else public_name(found)
     figures |= {"data": describe_data(data), "packing": packing, "loss_on": loss_on}
@@ -100,30 +105,35 @@ def measure(
 ) -> dict[str, Any]:
     """The figures for `windows` of a model in `eval()`. `as_dense` takes its adapters off for its own dense pass."""
     sums: Any = Counter()
+    config = model.config
     other, off = (model, {"budget": 1.0}) if reference is None else (reference, {})
     in_pieces = isinstance(other, MoDForCausalLM)  # a stock model's head may do more than multiply
+    compared = reference is not None or not config.from_scratch
+    agreement = Agreement(model) if config.selection == "topk" and config.budget != 1 else None
     for document, places in track(list(_documents(windows)), "Scoring", show):
-        ids = document[None].to(model.device)
+        ids, places = document[None].to(model.device), places.to(model.device)
         routed = model.model(ids, use_cache=True, output_routing=True)
-        with as_dense():
-            dense = other.model(ids, use_cache=True, **off) if in_pieces else other(ids, use_cache=True)
-        sums.update(tokens=len(document), predicted=len(places))
-        sums.update(
-            flops=float(routed.routing.flops.sum()),
-            dense_flops=float(routed.routing.dense_flops.sum()),
-            cache=cache_bytes(routed.cache),
-            dense_cache=cache_bytes(dense.cache),
-        )
-        for rows in places.to(ids.device).split(LOGIT_ROWS) if len(places) else ():
-            ours = model._logits(routed.last_hidden_state[0, rows]).float().log_softmax(-1)
-            theirs = other._logits(dense.last_hidden_state[0, rows]) if in_pieces else dense.logits[0, rows]
-            theirs, targets = theirs.float().log_softmax(-1), ids[0, rows + 1, None]
-            sums.update(
-                loss=-float(ours.gather(1, targets).sum()),
-                dense_loss=-float(theirs.gather(1, targets).sum()),
-                kl=float((theirs.exp() * (theirs - ours)).sum()),
-                agreed=int((ours.argmax(-1) == theirs.argmax(-1)).sum()),
-            )
+        sums.update(tokens=len(document), predicted=len(places), cache=cache_bytes(routed.cache))
+        sums.update(flops=float(routed.routing.flops.sum()), dense_flops=float(routed.routing.dense_flops.sum()))
+        if compared:
+            with as_dense():
+                dense = other.model(ids, use_cache=True, **off) if in_pieces else other(ids, use_cache=True)
+            sums.update(dense_cache=cache_bytes(dense.cache))
+        if agreement is not None:
+            ahead = model.model(ids, routing="topk", output_routing=True)
+            agreement.add(routed.routing, ahead.routing)
+        for rows in places.split(LOGIT_ROWS) if len(places) else ():
+            ours, targets = _predictions(model, routed, rows), ids[0, rows + 1, None]
+            sums.update(loss=-float(ours.gather(1, targets).sum()))
+            if agreement is not None:
+                sums.update(topk_loss=-float(_predictions(model, ahead, rows).gather(1, targets).sum()))
+            if compared:
+                theirs = _predictions(other, dense, rows)
+                sums.update(
+                    dense_loss=-float(theirs.gather(1, targets).sum()),
+                    kl=float((theirs.exp() * (theirs - ours)).sum()),
+                    agreed=int((ours.argmax(-1) == theirs.argmax(-1)).sum()),
+                )
     if not sums["loss"] + sums["dense_loss"] <= LARGEST_LOSS * sums["predicted"]:
         raise MoDError(
             f"The model's perplexity is not finite in {dtype_name(model.dtype)}. Check its weights or dtype."
@@ -132,19 +142,34 @@ def measure(
         raise MoDError("The windows that were picked hold no answer to score. Use more windows, or --loss-on all.")
     count, length = len(windows), len(windows[0] if isinstance(windows, Tensor) else windows[0].ids)
     predicted, head = sums["predicted"], model.model.costs.head * sums["tokens"]
-    return {
-        "perplexity": math.exp(sums["loss"] / predicted),
+    loss = sums["loss"] / predicted
+    comparisons = {
         "dense_perplexity": math.exp(sums["dense_loss"] / predicted),
         "perplexity_ratio": math.exp((sums["loss"] - sums["dense_loss"]) / predicted),
         "kl": sums["kl"] / predicted,
         "top1_agreement": sums["agreed"] / predicted,
-        "budget": model.config.target_budget(model.config.budget),
-        "hold_budget": model.config.hold_budget,
+        "dense_cache_bytes": sums["dense_cache"] // count,
+    }
+    return {
+        "perplexity": math.exp(loss),
+        "loss": loss,
+        **(comparisons if compared else dict.fromkeys(comparisons)),
+        "budget": config.target_budget(config.budget),
+        "hold_budget": config.hold_budget,
         "realised_budget": sums["flops"] / sums["dense_flops"],
         "model_flop_share": (sums["flops"] + head) / (sums["dense_flops"] + head),
+        "flops_per_token": (sums["flops"] + head) / sums["tokens"],
         "cache_bytes": sums["cache"] // count,
-        "dense_cache_bytes": sums["dense_cache"] // count,
+        "causal_prediction": agreement and agreement.figures(loss, sums["topk_loss"] / predicted),
         "windows": count,
         "length": length,
         "dtype": dtype_name(model.dtype),
     }
+
+
+def _predictions(model: PreTrainedModel, output: Any, rows: Tensor) -> Tensor:
+    """Log-probabilities at these places, from a routed model's decoder or from a whole stock model."""
+    routed = isinstance(model, MoDForCausalLM)
+    return (
+        (model._logits(output.last_hidden_state[0, rows]) if routed else output.logits[0, rows]).float().log_softmax(-1)
+    )

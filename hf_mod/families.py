@@ -27,7 +27,8 @@ class Family:
     # On its attention.
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # one name: fused, in this order
     output: str = "o_proj"
-    qk_norm: bool = False
+    qk_norm: Literal["head", "all"] | None = None  # over each head, or over all heads together
+    clip_qkv: bool = False  # whether `clip_qkv` in its config means anything
     attention_softcap: bool = False  # Gemma 3 has the setting too, but never applies it
     # On its MLP.
     mlp_in: tuple[str, ...] = ("gate_proj", "up_proj")  # one name and `gated`: fused, in this order
@@ -35,6 +36,7 @@ class Family:
     activation: str = "act_fn"
     mlp_dropout: str | None = None
     gated: bool = True
+    expert_width: str | None = None  # for a mixture of experts: the config's name for one expert's inner width
     # How it normalises, and the config's name for the epsilon.
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
     epsilon: str = "rms_norm_eps"
@@ -72,7 +74,7 @@ FAMILIES: dict[str, Family] = {
     ),
     "mistral": Family(windowed=True),
     "qwen2": Family(windowed=True),
-    "qwen3": Family(qk_norm=True, windowed=True),
+    "qwen3": Family(qk_norm="head", windowed=True),
     "smollm3": Family(windowed=True),
     "phi3": Family(
         after_attention="resid_attn_dropout",
@@ -83,7 +85,10 @@ FAMILIES: dict[str, Family] = {
         windowed=True,
     ),
     "gemma2": replace(_GEMMA, attention_softcap=True),
-    "gemma3_text": replace(_GEMMA, qk_norm=True, rotary_per_layer_type=True),
+    "gemma3_text": replace(_GEMMA, qk_norm="head", rotary_per_layer_type=True),
+    "mixtral": Family(expert_width="intermediate_size", windowed=True),
+    "qwen3_moe": Family(expert_width="moe_intermediate_size", qk_norm="head", windowed=True),
+    "olmoe": Family(expert_width="intermediate_size", qk_norm="all", clip_qkv=True),
 }
 
 
@@ -111,11 +116,18 @@ class Shape:
     head_dim: int
     mlp_width: int
     windows: tuple[int | None, ...]  # for each layer, how many tokens a query sees, itself included
+    experts: int
+    experts_per_token: int
+    expert_width: int
+    sparse_layers: tuple[int, ...]  # those whose MLP is a mixture of experts
 
     @classmethod
     def of(cls, config: PreTrainedConfig) -> "Shape":
-        width, heads = config.hidden_size, config.num_attention_heads
-        window = getattr(config, "sliding_window", None) if family_named(config.model_type).windowed else None
+        width, heads, family = config.hidden_size, config.num_attention_heads, family_named(config.model_type)
+        window = getattr(config, "sliding_window", None) if family.windowed else None
+        experts = config.num_experts if family.expert_width else 0
+        every, plain = getattr(config, "decoder_sparse_step", 1), getattr(config, "mlp_only_layers", None) or ()
+        sparse = range(every - 1, config.num_hidden_layers, every) if experts else ()
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
         return cls(
             width=width,
@@ -124,4 +136,8 @@ class Shape:
             head_dim=getattr(config, "head_dim", None) or width // heads,
             mlp_width=getattr(config, "intermediate_size", None) or config.n_inner or 4 * width,
             windows=tuple(window if kind == "sliding_attention" else None for kind in kinds),
+            experts=experts,
+            experts_per_token=config.num_experts_per_tok if experts else 0,
+            expert_width=getattr(config, family.expert_width) if family.expert_width else 0,
+            sparse_layers=tuple(layer for layer in sparse if layer not in plain),
         )

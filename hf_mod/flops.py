@@ -11,7 +11,10 @@ CONTEXT = 512  # the length at which a budget is defined, unless the model reads
 
 
 class Unit(NamedTuple):
-    """A part of a layer that runs or is skipped as one: its "attention", its "mlp", or the whole "block"."""
+    """A part of a layer that runs or is skipped as one: its "attention", its "mlp", or the whole "block".
+
+    "experts" is an MLP that runs in part: each expert that a token picks may be a no-op.
+    """
 
     layer: int
     kind: str
@@ -19,6 +22,10 @@ class Unit(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.kind}_{self.layer}"
+
+    @property
+    def attends(self) -> bool:
+        return self.kind in ("attention", "block")
 
 
 class Costs:
@@ -34,6 +41,9 @@ class Costs:
         self.kv = 4 * shape.width * shape.kv_heads * shape.head_dim
         self.per_key = 4 * shape.heads * shape.head_dim
         self.mlp = (6 if family_named(config.text_config.model_type).gated else 4) * shape.width * shape.mlp_width
+        self.active_experts = 6 * shape.width * shape.expert_width * shape.experts_per_token
+        self.expert_router = 2 * shape.width * shape.experts
+        self.no_op_router = 2 * shape.width * shape.experts_per_token
         self.head = 2 * shape.width * config.text_config.vocab_size
         self.router = 2 * shape.width + 2 * (shape.width + 1) * config.predictor_width
         self.bypass = 4 * shape.width * config.bypass_rank
@@ -50,10 +60,13 @@ class Costs:
 
         `whole_qkv`: a fused projection could not be sliced, so it made a query for skipped tokens too.
         """
+        if unit.kind == "experts" and runs is not None:  # here `runs` is the share of its picks that are real
+            return self.expert_router + self.no_op_router + runs * self.active_experts
         routing = 0 if runs is None else self.router + (1 - runs) * self.bypass
         runs = 1 if runs is None else runs
-        total = routing + (0 if unit.kind == "attention" else runs * self.mlp)
-        if unit.kind != "mlp":
+        mlp = self.expert_router + self.active_experts if unit.layer in self.shape.sparse_layers else self.mlp
+        total = routing + (0 if unit.kind == "attention" else runs * mlp)
+        if unit.attends:
             stored = 1 if self.keep_kv else runs
             total = total + stored * self.kv + (stored if whole_qkv else runs) * self.query + runs * self.query
         return total
@@ -61,7 +74,7 @@ class Costs:
     def at_capacity(self, unit: Unit, capacity: float | None) -> float:
         """Mean cost of a unit at the budget's context, if the tokens that run it are spread evenly."""
         share = 1.0 if capacity is None else capacity
-        keys = 0.0 if unit.kind == "mlp" else self._mean_keys[unit.layer] * (1.0 if self.keep_kv else share)
+        keys = self._mean_keys[unit.layer] * (1.0 if self.keep_kv else share) if unit.attends else 0.0
         return self.projections(unit, capacity) + share * keys * self.per_key
 
     def budget(self, capacities: Sequence[float | None]) -> float:

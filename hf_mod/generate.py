@@ -6,7 +6,7 @@ import torch
 from transformers import TextStreamer
 
 from .errors import MoDError
-from .loading import Name, check_count, load_tokenizer, routed_config, routed_model
+from .loading import Capacity, Name, check_count, load_tokenizer, routed_config, routed_model
 from .modeling_mod import MoDForCausalLM
 from .quantize import check_method, quantized
 
@@ -18,6 +18,7 @@ def generate(
     prompt: str,
     *,
     budget: float | None = None,
+    capacity: Capacity | None = None,
     hold_budget: bool | None = None,
     max_new_tokens: int = 64,
     temperature: float = 0.0,
@@ -41,7 +42,7 @@ def generate(
         raise MoDError(f"--temperature must be 0 or more, not {temperature}.")
     if repetition_penalty is not None and not repetition_penalty > 0:
         raise MoDError(f"--repetition-penalty must be above 0, not {repetition_penalty}.")
-    config, tokenizer = routed_config(model, budget), load_tokenizer(model, tokenizer)
+    config, tokenizer = routed_config(model, budget, capacity), load_tokenizer(model, tokenizer)
     if chat and not tokenizer.chat_template:
         raise MoDError("This model's tokenizer has no chat template. Leave out --chat.")
     chat = bool(tokenizer.chat_template) if chat is None else chat
@@ -63,7 +64,8 @@ def generate(
         options["repetition_penalty"] = repetition_penalty
     if stream:
         options["streamer"] = TextStreamer(tokenizer, skip_prompt=chat, skip_special_tokens=True)
-    with routed_model(model, budget, device, dtype, hold_budget) as routed, torch.no_grad(), torch.random.fork_rng():
+    opened = routed_model(model, budget, device, dtype, hold_budget, capacity)
+    with opened as routed, torch.no_grad(), torch.random.fork_rng():
         routed = routed if quantize is None else quantized(routed, quantize)
         torch.manual_seed(seed)
         ids = ids.to(routed.device)

@@ -40,7 +40,7 @@ class Hold:
             by_window[window] += (1 - budget) * costs.per_key
         for unit, (capacity, _) in settings.items():
             fixed += costs.projections(unit, capacity) - costs.projections(unit)
-            if unit.kind != "mlp":
+            if unit.attends:
                 asked = capacity if costs.keep_kv else capacity**2
                 by_window[costs.shape.windows[unit.layer]] += (asked - 1) * costs.per_key
         self.excess = [fixed] * len(self.first)
@@ -66,7 +66,7 @@ class Hold:
         """Which tokens run the unit, given how far their scores are above its threshold."""
         costs, capacity, excess = self.costs, self.settings[unit].capacity, self.excess
         price = costs.projections(unit, 1.0) - costs.projections(unit, 0.0)
-        per_key = 0 if unit.kind == "mlp" else costs.per_key
+        per_key = costs.per_key if unit.attends else 0
         dropping = bool(per_key) and not costs.keep_kv
         slack, opening = SLACK * costs.context * costs.dense, self.opening[unit]
         in_sight, cached = self.keys[costs.shape.windows[unit.layer]], self._cached(unit) if dropping else None

@@ -1,9 +1,10 @@
 """Opening the models that commands are given, with errors that say what is wrong."""
 
+import copy
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
@@ -21,6 +22,7 @@ from .modeling_mod import MoDForCausalLM
 from .progress import note
 
 Name = str | os.PathLike[str]  # a folder or a Hub id
+Capacity = float | Sequence[float]  # for all routed layers, or for each
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 PACKINGS, LOSS_ON = ("apart", "joined"), ("answers", "all")
@@ -123,8 +125,9 @@ def read_config(name: Name) -> dict[str, Any]:
     return config
 
 
-def routed_config(model: Name | MoDForCausalLM, budget: float | None) -> MoDConfig:
-    """The config of a converted model, once it is clear that the model can run at `budget`."""
+def routed_config(model: Name | MoDForCausalLM, budget: float | None, capacity: Capacity | None = None) -> MoDConfig:
+    """The config of a converted model, once it is clear that the model can run at `budget` or `capacity`."""
+    check_amount(budget, capacity)
     if isinstance(model, MoDForCausalLM):
         config = model.config
     elif isinstance(model, torch.nn.Module):
@@ -139,7 +142,14 @@ def routed_config(model: Name | MoDForCausalLM, budget: float | None) -> MoDConf
             config = AutoConfig.from_pretrained(str(model), trust_remote_code=False)
     if budget is not None:
         config.check_budget(budget)
+    if capacity is not None:
+        copy.deepcopy(config).set_capacity(capacity)
     return config
+
+
+def check_amount(budget: float | None, capacity: Capacity | None) -> None:
+    if budget is not None and capacity is not None:
+        raise MoDError("Give a budget or a capacity, not both: each decides the other.")
 
 
 def load_model(name: Name, device: Any, dtype: Any, **options: Any) -> PreTrainedModel:
@@ -164,22 +174,29 @@ def load_model(name: Name, device: Any, dtype: Any, **options: Any) -> PreTraine
 
 @contextmanager
 def routed_model(
-    model: Name | MoDForCausalLM, budget: float | None, device: Any, dtype: Any, hold_budget: bool | None = None
+    model: Name | MoDForCausalLM,
+    budget: float | None,
+    device: Any,
+    dtype: Any,
+    hold_budget: bool | None = None,
+    capacity: Capacity | None = None,
 ) -> Iterator[Any]:
     """The model in `eval()` at this budget. One that is in memory already is left as it was found."""
     if isinstance(model, MoDForCausalLM) and (device is not None or dtype is not None):
         raise MoDError("device and dtype apply when a model is loaded. Move one that is in memory with .to().")
     routed = model if isinstance(model, MoDForCausalLM) else load_model(model, device, dtype)
-    was_training, own = routed.training, (routed.config.budget, routed.config.hold_budget)
+    was_training, own = routed.training, (routed.config.budget, routed.config.hold_budget, routed.config.capacity)
     try:
         if budget is not None:
             routed.set_budget(budget)
+        if capacity is not None:
+            routed.set_capacity(capacity)
         if hold_budget is not None:
             routed.config.hold_budget = hold_budget
         yield routed.eval()
     finally:
         routed.train(was_training)
-        routed.config.budget, routed.config.hold_budget = own
+        routed.config.budget, routed.config.hold_budget, routed.config.capacity = own
 
 
 def find_tokenizer(model: Name | PreTrainedModel, trust_remote_code: bool = False, **access: Any) -> Any:

@@ -1,11 +1,13 @@
-"""The routing losses. Each is given per token and depends only on that token's own sequence, so it adds up the same
-way as the language-model loss over accumulation steps and processes."""
+"""The routing losses. Those of depth routing are given per token and depend only on that token's own sequence, so they
+add up the same way as the language-model loss over accumulation steps and processes."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from .batch import Batch
 from .errors import MoDError
@@ -31,6 +33,12 @@ def membership_loss(decisions: Iterable[Decision], batch: Batch) -> Tensor:
     """[tokens]: how badly the causal scores predict top-k's choice, as binary cross-entropy over the units."""
     losses = [F.binary_cross_entropy_with_logits(d.margin, d.keep.to(d.margin), reduction="none") for d in decisions]
     return torch.stack(losses).mean(0).masked_fill(batch.first, 0)
+
+
+def balancing_loss(backbone: PreTrainedModel, router_logits: Sequence[Tensor]) -> Tensor:
+    """The backbone's own loss for spreading a batch over its experts, on the tokens that reached them."""
+    stock, config = sys.modules[type(backbone).__module__].load_balancing_loss_func, backbone.config
+    return stock(tuple(router_logits), config.num_experts, config.num_experts_per_tok)
 
 
 def insist_on(routing_loss: Tensor, hidden: Tensor | None) -> None:

@@ -1,7 +1,7 @@
 """`MoDModel` and `MoDForCausalLM`: a stock backbone, run unit by unit behind routers."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,11 +17,12 @@ from .budgets import BudgetTable, Setting, even_capacities, normal_threshold
 from .cache import prepare_cache
 from .configuration_mod import MoDConfig
 from .errors import MoDError
+from .experts import warn_if_unadapted
 from .families import family_named
 from .flops import Costs, Unit
 from .generation import RoutedGenerationMixin
 from .holding import Hold
-from .losses import IGNORED, budget_loss, insist_on, membership_loss, next_token_labels
+from .losses import IGNORED, balancing_loss, budget_loss, insist_on, membership_loss, next_token_labels
 from .products import call, project
 from .pushing import PushingMixin
 from .report import RoutingReport, make_report
@@ -34,18 +35,25 @@ from .units import Stage
 
 @dataclass
 class MoDModelOutput(ModelOutput):
-    """`routing_loss` is there in training, and `routing` with `output_routing=True`."""
+    """`routing_loss` is there in training, and `routing` with `output_routing=True`.
+
+    A mixture of experts has its balancing loss as `aux_loss`, in training or with `output_router_logits=True`. The
+    latter also gives `router_logits`: for each layer that any token reached, [those tokens, experts].
+    """
 
     last_hidden_state: Tensor | None = None
     cache: Cache | None = None
     hidden_states: tuple[Tensor, ...] | None = None
     routing_loss: Tensor | None = None
     routing: RoutingReport | None = None
+    aux_loss: Tensor | None = None
+    router_logits: tuple[Tensor, ...] | None = None
 
 
 @dataclass
 class MoDCausalLMOutput(ModelOutput):
-    """In training, `loss` is `lm_loss + routing_loss`. In `eval()` it is `lm_loss`."""
+    """In training, `loss` is `lm_loss + routing_loss`. In `eval()` it is `lm_loss`. Any `aux_loss` is added too, times
+    the backbone's `router_aux_loss_coef`."""
 
     loss: Tensor | None = None
     logits: Tensor | None = None
@@ -54,6 +62,8 @@ class MoDCausalLMOutput(ModelOutput):
     lm_loss: Tensor | None = None
     routing_loss: Tensor | None = None
     routing: RoutingReport | None = None
+    aux_loss: Tensor | None = None
+    router_logits: tuple[Tensor, ...] | None = None
 
 
 class MoDPreTrainedModel(PreTrainedModel):
@@ -74,6 +84,15 @@ class MoDPreTrainedModel(PreTrainedModel):
             for parameter in module.parameters() if isinstance(module, Affine) else ():
                 parameter.data = parameter.data.clone()
         return loaded
+
+    @classmethod
+    def _can_set_experts_implementation(cls) -> bool:
+        return True  # the backbone decides
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "peft_config":  # PEFT sets it once its layers are in place
+            warn_if_unadapted(self, value)
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
@@ -96,6 +115,13 @@ class MoDPreTrainedModel(PreTrainedModel):
         self.config.check_budget(budget)
         self.config.budget = None if budget is None else float(budget)
 
+    def set_capacity(self, capacity: float | Sequence[float]) -> None:
+        """Let this share of the tokens through each router of a top-k model, from now on and in place of any budget.
+
+        A sequence has one share for each of `config.routed_layers`.
+        """
+        self.config.set_capacity(capacity)
+
 
 class MoDModel(MoDPreTrainedModel):
     """The routed decoder, without a head."""
@@ -104,7 +130,7 @@ class MoDModel(MoDPreTrainedModel):
         config.check()
         super().__init__(config)
         self.backbone = AutoModel.from_config(config.text_config)
-        self.routes: Any = nn.ModuleDict({unit.name: Route(config) for unit in config.routed_units()})
+        self.routes: Any = nn.ModuleDict({unit.name: Route(config, unit) for unit in config.routed_units()})
         self.budget_table = BudgetTable(config)
         self.family = family_named(config.text_config.model_type)
         self.costs = Costs(config)
@@ -154,6 +180,8 @@ class MoDModel(MoDPreTrainedModel):
             raise MoDError(f"The input must be [sequences, tokens] and not empty. It is {list(embeds.shape[:-1])}.")
         past = 0 if cache is None else prepare_cache(self.config, cache).get_seq_length()
         batch = Batch(embeds.shape[0], embeds.shape[1], past, mask, positions, embeds.device)
+        if self.config.random_routing and input_ids is not None:
+            batch.ids = batch.flatten(input_ids).to(embeds.device)
         x, family, backbone = batch.flatten(embeds), self.family, self.backbone
         if family.learned_positions:
             limit = self.config.text_config.max_position_embeddings
@@ -190,7 +218,8 @@ class MoDModel(MoDPreTrainedModel):
     def _units(self, routed: Any) -> Iterator[Unit]:
         """Every unit in turn. A block that is not among the `routed` runs as its two halves."""
         for index in range(len(self.costs.shape.windows)):
-            kinds = ("block",) if (index, "block") in routed else ("attention", "mlp")
+            second = "experts" if (index, "experts") in routed else "mlp"
+            kinds = ("block",) if (index, "block") in routed else ("attention", second)
             yield from (Unit(index, kind) for kind in kinds)
 
     def _decode(
@@ -204,6 +233,7 @@ class MoDModel(MoDPreTrainedModel):
         output_routing: bool | None = None,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
+        output_router_logits: bool | None = None,
         **unused: Any,
     ) -> MoDModelOutput:
         """The layers and the last norm. `routing_loss` comes back per token."""
@@ -214,6 +244,8 @@ class MoDModel(MoDPreTrainedModel):
             raise MoDError(f'routing must be "causal" or "topk", not {routing!r}.')
         if routing == "topk" and cache is not None:
             raise MoDError("Top-k routing looks at later tokens, so it cannot decode with a cache.")
+        if routing == "topk" and config.units == ["experts"]:
+            raise MoDError("With no-op experts each token picks for itself, so there is no top-k over a sequence.")
         budget = config.budget if budget is None else budget
         config.check_budget(budget)
         learning = self.training and cache is None
@@ -228,23 +260,32 @@ class MoDModel(MoDPreTrainedModel):
             hold = Hold(self.costs, settings, config.target_budget(budget), batch, cache)
         wants_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
         states: list[Tensor] | None = [] if wants_states else None
-        if states is None and not output_routing and (step := lean_step(self, x, batch)) is not None:
+        if output_router_logits is None:
+            output_router_logits = getattr(config.text_config, "output_router_logits", False)
+        if (
+            states is None
+            and not (output_routing or output_router_logits)
+            and (step := lean_step(self, x, batch)) is not None
+        ):
             x = step(x, batch, cache, self._units(settings), settings, hold)
             return MoDModelOutput(self._leave(x, batch), cache)
 
         layers, in_place = self._layers(), states is None and not torch.is_grad_enabled()
         x = x.clone() if in_place else x  # it may be the caller's inputs_embeds
         decisions: dict[Unit, Decision] = {}
+        router_logits: list[Tensor] | None = [] if learning or output_router_logits else None
         for unit in self._units(settings):
-            if states is not None and unit.kind != "mlp":
+            if states is not None and unit.attends:
                 states.append(batch.unflatten(x))
             store = None if cache is None else cache.layers[unit.layer]
             rule = None if hold is None else partial(hold.keep, unit)
-            stage = Stage(config, layers[unit.layer], unit.kind, batch, store, in_place, rule)
+            stage = Stage(config, layers[unit.layer], unit.kind, batch, store, in_place, rule, router_logits)
             run = partial(self._run, stage, unit, settings.get(unit), masked, topk)
             replay = self.gradient_checkpointing and learning and torch.is_grad_enabled()
             replay = replay and stage.layer.module.gradient_checkpointing  # off in some layers with every_n_layers
-            x, *decision = self._gradient_checkpointing_func(run, x) if replay else run(x)
+            x, logits, *decision = self._gradient_checkpointing_func(run, x) if replay else run(x)
+            if logits is not None and router_logits is not None:
+                router_logits.append(logits)
             if decision:
                 decisions[unit] = Decision(*decision)
         if hold is not None:
@@ -258,21 +299,24 @@ class MoDModel(MoDPreTrainedModel):
             hidden_states=None if states is None else (*states, hidden),
             routing_loss=self._routing_loss(batch, decisions, report, budget, topk) if learning else None,
             routing=report if output_routing else None,
+            aux_loss=balancing_loss(self.backbone, router_logits) if router_logits else None,
+            router_logits=tuple(router_logits) if router_logits and output_router_logits else None,
         )
 
     def _run(self, stage: Stage, unit: Unit, setting: Setting | None, masked: bool, topk: bool, x: Tensor) -> Any:
-        """The new stream, then the decision if there is one: a flat tuple, as gradient checkpointing needs."""
+        """The new stream, the experts' logits or None, and any decision: flat, as gradient checkpointing needs."""
+        stage = stage if stage.router_logits is None else replace(stage, router_logits=[])
         if setting is None:
-            return (stage.dense(x),)
-        route = self.routes[unit.name]
-        x, decision = stage.masked(x, route, setting) if masked else stage.gathered(x, route, setting, topk)
-        return x, *decision
+            x, decision = stage.dense(x), ()
+        else:
+            x, decision = stage.routed(x, self.routes[unit.name], setting, topk, masked)
+        return x, stage.router_logits[0] if stage.router_logits else None, *decision
 
     def _routing_loss(
         self, batch: Batch, decisions: dict[Unit, Decision], report: RoutingReport | None, budget: Any, topk: bool
     ) -> Tensor:
         taught = decisions
-        if decisions and topk:
+        if decisions and topk and not self.config.random_routing:
             loss = membership_loss(decisions.values(), batch)
         elif decisions and report is not None and self.config.selection == "threshold":
             loss = budget_loss(report, batch, budget).float()
@@ -342,8 +386,19 @@ class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
             if output.routing_loss is not None:
                 routing_loss = (output.routing_loss * counted).sum() / count
                 loss = lm_loss + routing_loss.to(lm_loss.device)
+            if output.aux_loss is not None:  # a mean, so it counts for this batch's share of an accumulated step
+                weight = self.config.text_config.router_aux_loss_coef * counted.sum() / count
+                loss = loss + (weight * output.aux_loss).to(lm_loss.device)
         return MoDCausalLMOutput(
-            loss, logits, output.cache, output.hidden_states, lm_loss, routing_loss, output.routing
+            loss=loss,
+            logits=logits,
+            cache=output.cache,
+            hidden_states=output.hidden_states,
+            lm_loss=lm_loss,
+            routing_loss=routing_loss,
+            routing=output.routing,
+            aux_loss=output.aux_loss,
+            router_logits=output.router_logits,
         )
 
     def _logits(self, hidden: Tensor) -> Tensor:

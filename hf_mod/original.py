@@ -12,11 +12,14 @@ _SHAPE = "model_type", "vocab_size", "hidden_size", "num_hidden_layers", "n_embd
 
 
 def find_dense(model: Name | None, config: MoDConfig, reference: Name | None) -> Name | None:
-    """`reference` if there is one, or else the original. None where `model` with routing off has to serve."""
+    """`reference` if there is one, or else the original. None if `model` with routing off has to serve, or if it has
+    been trained from scratch and nothing can."""
     if reference is not None:
         if _shape(reference).get("vocab_size", config.vocab_size) != config.vocab_size:
             raise MoDError(f"{reference} has another vocabulary than the model, so the two cannot be compared.")
         return reference
+    if config.from_scratch:
+        return None
     if model is not None and (base := adapter_base(model)) is not None:
         return find_dense(base, routed_config(base, None), None) or base
     if not config.backbone_trained:

@@ -21,6 +21,8 @@ def quantized(model: MoDForCausalLM, method: str = "int8") -> MoDForCausalLM:
     check_method(method)
     if not isinstance(model, MoDForCausalLM):
         raise MoDError(f"A {type(model).__name__} is not a routed model. Merge any adapter into it first.")
+    if model.model.costs.shape.sparse_layers:
+        raise MoDError("int8 does not cover experts, which are nearly all of this model. Leave out --quantize.")
     layers = getattr(model.model.backbone, model.model.family.layers)
     projections = [m for m in (*layers.modules(), model.lm_head) if getattr(getattr(m, "weight", None), "ndim", 0) == 2]
     replacements: dict[int, Any] = {}

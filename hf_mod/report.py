@@ -21,7 +21,10 @@ class RoutingReport:
     Attributes:
         units: The routed units in the order in which they run, such as "attention_0" or "block_1".
         scores: [units, rows, tokens]. NaN for padding, and for a unit that runs dense at this budget.
-        decisions: [units, rows, tokens]. True where the token ran the unit.
+        margins: The same shape. How far the score that causal routing goes by is above its threshold.
+        decisions: The same shape. True where the token ran the unit.
+        shares: The same shape. How much of the unit the token ran: 0 or 1, or with no-op experts the share of its picks
+            that were real. The other three then describe its first pick.
         flops: What the decoder spent, routers and bypasses included. In threshold training it has a gradient.
         projection_flops: The part of `flops` that is not attention's scores and values.
         dense_flops: What the dense decoder would have spent.
@@ -29,7 +32,9 @@ class RoutingReport:
 
     units: tuple[str, ...]
     scores: Tensor
+    margins: Tensor
     decisions: Tensor
+    shares: Tensor
     flops: Tensor
     projection_flops: Tensor
     dense_flops: Tensor
@@ -53,29 +58,34 @@ def make_report(
 ) -> RoutingReport:
     dtype = torch.float32 if batch.order.is_mps else torch.float64
     in_sight = {w: (batch.order - batch.oldest_visible(w) + 1).to(dtype) for w in set(costs.shape.windows)}
-    projections = torch.zeros_like(batch.order, dtype=dtype) + len(layers) * costs.projections(Unit(0, "block"))
+    blocks = sum(costs.projections(Unit(index, "block")) for index in range(len(layers)))
+    projections = torch.zeros_like(batch.order, dtype=dtype) + blocks
     keys = sum((in_sight[layer.window] for layer in layers), torch.zeros_like(projections))
     dense = projections + keys * costs.per_key
-    scores, keeps = [], []
+    scores, margins, shares = [], [], []
+    unscored = torch.full_like(dense, torch.nan, dtype=torch.float32)
     for unit in costs.units:
         layer, decision = layers[unit.layer], decisions.get(unit)
-        runs = torch.ones_like(dense) if decision is None else decision.straight_through(batch.first).to(dtype)
+        runs = torch.ones_like(dense) if decision is None else decision.straight_through(batch.first, dtype)
         if decision is not None:
             whole_qkv = layer.whole_qkv and not costs.as_saved
             projections = projections + costs.projections(unit, runs, whole_qkv) - costs.projections(unit)
-        if unit.kind != "mlp":
+        if unit.attends:
             seen = in_sight[layer.window]
             if not costs.keep_kv:
                 stored = batch.unflatten(runs) if cache is None else (cache.layers[unit.layer].entries >= 0).to(runs)
                 seen = _keys_seen(batch, layer.window, stored)
             keys = keys + runs * seen - in_sight[layer.window]
-        score = torch.full_like(dense, torch.nan, dtype=torch.float32) if decision is None else decision.score
-        scores.append(batch.unflatten(score).masked_fill(batch.column_order[:, batch.past :] < 0, torch.nan))
-        keeps.append(batch.unflatten(runs > 0.5))
+        for kept, values in zip((scores, margins), decision or (unscored, unscored), strict=False):
+            kept.append(batch.unflatten(values[:, 0] if values.ndim == 2 else values))
+        shares.append(batch.unflatten(runs.detach()))
+    padding, ran = batch.column_order[:, batch.past :] < 0, torch.stack(shares)
     return RoutingReport(
         units=tuple(unit.name for unit in costs.units),
-        scores=torch.stack(scores),
-        decisions=torch.stack(keeps),
+        scores=torch.stack(scores).masked_fill(padding, torch.nan),
+        margins=torch.stack(margins).masked_fill(padding, torch.nan),
+        decisions=ran > 0,
+        shares=ran,
         flops=batch.unflatten(projections + keys * costs.per_key),
         projection_flops=batch.unflatten(projections),
         dense_flops=batch.unflatten(dense),

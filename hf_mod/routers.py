@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .configuration_mod import MoDConfig
+from .flops import Unit
 
 
 def full_precision(dtype: torch.dtype) -> torch.dtype:
@@ -68,11 +69,15 @@ class Bypass(nn.Module):
 
 
 class Route(nn.Module):
-    """All three read `z`: the unit's input, normalised without the learned scale. Scores start with a spread of 1."""
+    """All three read `z`: the unit's input, normalised without the learned scale. Scores start with a spread of 1.
 
-    def __init__(self, config: MoDConfig) -> None:
+    For no-op experts, `router` has their rows of the mixture's router: one for each expert that a token picks.
+    """
+
+    def __init__(self, config: MoDConfig, unit: Unit) -> None:
         super().__init__()
         width = config.text_config.hidden_size
-        self.router = Affine(width, 1)
+        self.random_seed = 2 * unit.layer + unit.attends if config.random_routing else None
+        self.router = Affine(width, config.text_config.num_experts_per_tok if unit.kind == "experts" else 1)
         self.predictor = Predictor(width, config.predictor_width) if config.predictor_width else None
         self.bypass = Bypass(width, config.bypass_rank) if config.bypass_rank else None

@@ -1,13 +1,14 @@
 """Which tokens run a unit. The first token of a sequence always does: it is the attention sink."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .batch import Batch, Tokens
 from .budgets import Setting
+from .errors import MoDError
 from .routers import Route
 
 Rule = Callable[[Tensor], Tensor]  # from the tokens' margins to which of them run, in place of `margin > 0`
@@ -16,25 +17,49 @@ SHARPNESS = 2.0  # of the straight-through gradient, for scores with a spread of
 
 
 class Decision(NamedTuple):
-    """One unit's verdict on each token."""
+    """One unit's verdict on each token, [tokens]. With no-op experts, on each of its picks, [tokens, picks]."""
 
     score: Tensor  # the router's
-    margin: Tensor  # how far the causal score, the router's or the predictor's, is above the threshold
+    margin: Tensor  # how far the causal score, which is the router's, the predictor's or random, is above the threshold
     keep: Tensor
 
-    def straight_through(self, first: Tensor) -> Tensor:
-        """`keep` as 0 or 1, with the gradient of a sigmoid around the threshold."""
-        soft = torch.sigmoid(SHARPNESS * self.margin).masked_fill(first, 0)
+    def straight_through(self, first: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """[tokens]: the share of the unit that each ran, with the gradient of a sigmoid around the threshold."""
+        runs = self.runs(first).to(dtype or self.margin.dtype)
+        return runs.mean(1) if runs.ndim == 2 else runs
+
+    def runs(self, first: Tensor) -> Tensor:
+        """`keep` as 0 or 1, with that gradient."""
+        soft = torch.sigmoid(SHARPNESS * self.margin).masked_fill(first[:, None] if self.keep.ndim == 2 else first, 0)
         return self.keep + (soft - soft.detach())
+
+    def gate(self, kind: str, first: Tensor) -> Tensor:
+        """What each token's update is multiplied by, if it runs."""
+        gate = self.score if kind == "raw" else torch.sigmoid(self.score)
+        if kind == "none":  # exactly 1, but the loss reaches the router through it
+            gate = 1 + (gate - gate.detach())
+        return gate.masked_fill(first, 1)
 
 
 def decide(route: Route, z: Tensor, batch: Batch, setting: Setting, topk: bool, rule: Rule | None = None) -> Decision:
     score = route.router(z)[:, 0].to(z.device)
-    causal = score if route.predictor is None else route.predictor(z)[:, 0].to(z.device)
+    ranking = score if route.random_seed is None else random_scores(route.random_seed, batch).to(score)
+    causal = ranking if route.predictor is None else route.predictor(z)[:, 0].to(z.device)
     margin = causal - setting.threshold
     if topk:
-        return Decision(score, margin, top_k(score.detach(), batch, setting.capacity))
+        return Decision(score, margin, top_k(ranking.detach(), batch, setting.capacity))
     return Decision(score, margin, (margin > 0) | batch.first if rule is None else rule(margin))
+
+
+def random_scores(seed: int, batch: Batch) -> Tensor:
+    """[tokens], standard normal. They are a hash of each token's id and position, so that a cached, padded or
+    recomputed pass draws the same ones."""
+    if batch.ids is None:
+        raise MoDError("Random routing draws its scores from input_ids, so it cannot take inputs_embeds.")
+    bits: Any = seed + 1
+    for part in (0, batch.positions, batch.ids, 0, 0):
+        bits = ((bits ^ (bits >> 16)) + part) * 0x45D9F3B & 0xFFFFFFFF
+    return torch.special.ndtri(((bits >> 9) + 0.5) / 2**23)
 
 
 def tokens_kept(capacity: float, length: int) -> int:

@@ -23,7 +23,9 @@ from .flops import Unit
 from .holding import Hold
 from .products import bind, is_stock, may_tune, plain_weights
 from .routers import Affine, Bypass, Route, full_precision
+from .selection import random_scores
 from .stock import StockLayer
+from .units import Stage
 from .watch import Watch
 
 Action = Callable[[], Any]
@@ -68,8 +70,8 @@ class _Layer:
 
     def __init__(self, layer: StockLayer, vectors: _Vectors, product: Callable[..., Action]) -> None:
         family, attention, mlp, v = layer.family, layer.attention, layer.module.get_submodule("mlp"), vectors
-        self.layer, self.vectors, self.activation = layer, vectors, layer.activation(in_place=True)
-        if attention.config._attn_implementation != "sdpa" or not layer.plain_mlp:
+        self.layer, self.vectors = layer, vectors
+        if attention.config._attn_implementation != "sdpa" or not (layer.plain_mlp or layer.sparse):
             raise _NotPlainError
         self.scale_for_attention, self.scale_for_mlp = (
             self._scaling(family.attention_norm),
@@ -86,9 +88,11 @@ class _Layer:
             self.key_value = [product(qkv[0], v.h, v.qkv[len(v.q) :], slice(v.q.numel(), None))]
             self.whole = [product(qkv[0], v.h, v.qkv)]
         self.output = product(getattr(attention, family.output), v.mixed, v.update)
-        parts = v.halves if len(family.mlp_in) == 2 else [v.inner]
-        self.widen = [product(getattr(mlp, name), v.h, part) for name, part in zip(family.mlp_in, parts, strict=True)]
-        self.narrow = product(getattr(mlp, family.mlp_out), v.hidden, v.update)
+        if not layer.sparse:  # experts change with the token, so nothing can be bound to them
+            parts = zip(family.mlp_in, v.halves if len(family.mlp_in) == 2 else [v.inner], strict=True)
+            self.widen = [product(getattr(mlp, name), v.h, part) for name, part in parts]
+            self.narrow = product(getattr(mlp, family.mlp_out), v.hidden, v.update)
+            self.activation = layer.activation(in_place=True)
         self.after_attention, self.after_mlp = self._after(family.after_attention), self._after(family.after_mlp)
 
     def _scaling(self, name: str) -> Action:
@@ -114,14 +118,13 @@ class _Layer:
             torch.mul(wide, (wide.dot(wide).item() / self.layer.shape.width + self.layer.epsilon) ** -0.5, out=z)
 
     def store(self, cache: GrowingLayer, rotation: Tensor | None, asking: bool) -> None:
-        v, attention = self.vectors, self.layer.attention
+        v, family = self.vectors, self.layer.family
         self.scale_for_attention()
         for product in self.whole if asking else self.key_value:
             product()
-        if self.layer.family.qk_norm:
-            v.k.copy_(attention.k_norm(v.k))
-            if asking:
-                v.q.copy_(attention.q_norm(v.q))
+        if family.qk_norm or family.clip_qkv:
+            for heads, norm in ((v.k, "k_norm"), (v.v, None), (v.q, "q_norm"))[: 2 + asking]:
+                heads.copy_(self.layer.condition(heads[None], norm)[0])
         if rotation is None:
             v.turned.copy_(v.qk)
         else:
@@ -142,6 +145,9 @@ class _Layer:
 
     def mlp(self) -> None:
         v = self.vectors
+        if self.layer.sparse:
+            v.x.add_(self.layer.mlp(v.x[None], v.z[None])[0])
+            return
         self.scale_for_mlp()
         for product in self.widen:
             product()
@@ -157,7 +163,7 @@ class _Route:
     def __init__(self, route: Route, vectors: _Vectors, routes: Iterable[Any]) -> None:
         if type(route) is not Route or type(route.bypass) not in (Bypass, type(None)):
             raise _NotPlainError
-        self.vectors, self.predictor = vectors, route.predictor
+        self.vectors, self.module = vectors, route
         self.router = self._weights(route.router)
         self.bypass: list[Action] = []
         if route.bypass is not None:
@@ -174,8 +180,11 @@ class _Route:
     def score(self) -> Tensor:
         return torch.addmv(*self.router, self.vectors.z)
 
-    def causal_score(self) -> float:
-        return (self.score() if self.predictor is None else self.predictor(self.vectors.z)).item()
+    def causal_score(self, batch: Batch) -> float:
+        predictor, seed = self.module.predictor, self.module.random_seed
+        if seed is not None:
+            return random_scores(seed, batch).item()
+        return (self.score() if predictor is None else predictor(self.vectors.z)).item()
 
     def stand_in(self) -> None:
         if self.bypass:
@@ -196,7 +205,7 @@ class Step:
             for unit in decoder.costs.units
         }
         self.identity = torch.eye(layers[0].shape.head_dim, dtype=dtype)[:, None]
-        self.gated, self.keep_kv = decoder.config.gate != "none", decoder.config.keep_kv
+        self.config = decoder.config
 
     def __call__(
         self, x: Tensor, batch: Batch, cache: Cache, units: Any, settings: dict[Unit, Setting], hold: Hold | None
@@ -206,23 +215,28 @@ class Step:
         rotations = {id(angles): rotate(self.identity, *angles)[:, 0] for angles in batch.rotary.values()}
         for unit in units:
             layer, store, setting = self.layers[unit.layer], cache.layers[unit.layer], settings.get(unit)
+            if unit.kind == "experts" and setting is not None:
+                stage = Stage(self.config, layer.layer, unit.kind, batch, in_place=True)
+                stage.routed(stream[None], self.routes[unit].module, setting)
+                continue
             layer.normalise()
             runs = True
             if setting is not None:
-                margin = self.routes[unit].causal_score() - setting.threshold
+                margin = self.routes[unit].causal_score(batch) - setting.threshold
                 runs = margin > 0 if hold is None else hold.choose(unit, [margin])[0]
-            if unit.kind != "mlp":
-                if runs or self.keep_kv:
+            if unit.attends:
+                if runs or self.config.keep_kv:
                     layer.store(store, rotations.get(id(rotary_of(layer.layer, batch))), runs)
                 else:
                     store.append_one(None, None)
             if not runs:
                 self.routes[unit].stand_in()
                 continue
-            gated = self.gated and setting is not None
+            gated = self.config.gate != "none" and setting is not None
             if gated:
-                before, gate = stream.clone(), self.routes[unit].score().sigmoid().item()
-            if unit.kind != "mlp":
+                before, score = stream.clone(), self.routes[unit].score()
+                gate = (score if self.config.gate == "raw" else score.sigmoid()).item()
+            if unit.attends:
                 layer.attend(store)
             if unit.kind == "block":
                 layer.normalise()

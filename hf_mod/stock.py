@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation, SiLUActivation
 
+from .experts import mix_experts, pick_experts
 from .families import Family, Shape
 from .products import call, is_stock, linear, plain_weights, project
 from .routers import full_precision
@@ -19,7 +20,7 @@ class StockLayer:
 
     def __init__(self, layer: nn.Module, index: int, family: Family, shape: Shape) -> None:
         self.module, self.family, self.shape = layer, family, shape
-        self.window = shape.windows[index]
+        self.window, self.sparse = shape.windows[index], index in shape.sparse_layers
         self.attention = getattr(layer, family.attention)
         self.epsilon: float = getattr(self.attention.config, family.epsilon)
 
@@ -29,7 +30,9 @@ class StockLayer:
         norm = F.layer_norm if self.family.norm == "layer" else F.rms_norm
         return norm(x, x.shape[-1:], eps=self.epsilon)
 
-    def finish_norm(self, name: str, x: Tensor, z: Tensor | None, take: Callable[[Tensor], Tensor]) -> Tensor:
+    def finish_norm(
+        self, name: str, x: Tensor, z: Tensor | None, take: Callable[[Tensor], Tensor] = lambda x: x
+    ) -> Tensor:
         """What the stock norm called `name` makes of `take(x)`. It starts from `z`, if that is at hand."""
         norm = getattr(self.module, name)
         if not is_stock(norm):
@@ -63,9 +66,15 @@ class StockLayer:
             k, v = linear(h, weight[query_width:], None if bias is None else bias[query_width:]).chunk(2, -1)
         q = q.unflatten(-1, (shape.heads, shape.head_dim))
         k, v = k.unflatten(-1, (shape.kv_heads, shape.head_dim)), v.unflatten(-1, (shape.kv_heads, shape.head_dim))
-        if self.family.qk_norm:
-            q, k = call(self.attention.q_norm, q), call(self.attention.k_norm, k)
-        return q, k, v
+        return self.condition(q, "q_norm"), self.condition(k, "k_norm"), self.condition(v)
+
+    def condition(self, heads: Tensor, norm: str | None = None) -> Tensor:
+        """What the family does to queries, keys or values, [tokens, heads, dim], before RoPE."""
+        if norm and self.family.qk_norm:
+            together = self.family.qk_norm == "all"
+            heads = call(getattr(self.attention, norm), heads.flatten(1) if together else heads).view_as(heads)
+        limit = self.attention.config.clip_qkv if self.family.clip_qkv else None
+        return heads if limit is None else heads.clamp(-limit, limit)
 
     def attention_output(self, mixed: Tensor) -> Tensor:
         return self._after(self.family.after_attention, project(getattr(self.attention, self.family.output), mixed))
@@ -75,10 +84,20 @@ class StockLayer:
         mlp = self.module.get_submodule("mlp")
         return is_stock(mlp) and hasattr(mlp, self.family.mlp_out)
 
-    def mlp(self, x: Tensor, z: Tensor | None = None, take: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
-        """The MLP's update for the tokens `take(x)`."""
+    def mlp(
+        self,
+        x: Tensor,
+        z: Tensor | None = None,
+        take: Callable[[Tensor], Tensor] = lambda x: x,
+        router_logits: list[Tensor] | None = None,
+    ) -> Tensor:
+        """The MLP's update for the tokens `take(x)`. A mixture of experts adds its logits to `router_logits`."""
         family, mlp = self.family, self.module.get_submodule("mlp")
         h = self.finish_norm(family.mlp_norm, x, z, take)
+        if self.sparse and is_stock(mlp):
+            return mix_experts(mlp, pick_experts(mlp, h, router_logits))
+        if self.sparse and router_logits is not None:
+            pick_experts(mlp, h, router_logits)
         if not self.plain_mlp:
             return self._after(family.after_mlp, call(mlp, h))
         inner = [project(getattr(mlp, name), h) for name in family.mlp_in]

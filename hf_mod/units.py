@@ -10,6 +10,7 @@ from .batch import Batch, Tokens
 from .budgets import Setting
 from .cache import GrowingLayer
 from .configuration_mod import MoDConfig
+from .experts import against_no_ops, mix_experts, pick_experts, share_with_no_ops
 from .routers import Route
 from .selection import Decision, Rule, decide, split
 from .stock import StockLayer
@@ -17,7 +18,7 @@ from .stock import StockLayer
 
 @dataclass
 class Stage:
-    """A unit and all that one forward pass needs to run it. It holds no result, so it can be replayed."""
+    """A unit and all that one forward pass needs to run it. Each run of it needs its own `router_logits`."""
 
     config: MoDConfig
     layer: StockLayer
@@ -26,18 +27,26 @@ class Stage:
     store: GrowingLayer | None = None
     in_place: bool = False  # whether nothing else needs the stream as it was
     rule: Rule | None = None
+    router_logits: list[Tensor] | None = None  # takes those of a mixture of experts, if any token reaches it
 
     def update(self, x: Tensor, z: Tensor | None, chosen: Tokens, kept: Tensor | None = None) -> Tensor:
         """`f(x)` for the chosen tokens: what the unit adds to the residual stream."""
-        if self.kind == "mlp":
-            return self.layer.mlp(x, z, chosen.take) if chosen.count else x[:0]
+        if self.kind in ("mlp", "experts"):
+            return self.layer.mlp(x, z, chosen.take, self.router_logits) if chosen.count else x[:0]
         update = attend(self.layer, x, z, chosen, self.config.keep_kv, self.store, kept)
         if self.kind == "block" and chosen.count:
-            update = update + self.layer.mlp(chosen.take(x) + update)
+            update = update + self.layer.mlp(chosen.take(x) + update, router_logits=self.router_logits)
         return update
 
     def dense(self, x: Tensor) -> Tensor:
         return self._add(x, None, self.update(x, None, self.batch.tokens))
+
+    def routed(
+        self, x: Tensor, route: Route, setting: Setting, topk: bool = False, masked: bool = False
+    ) -> tuple[Tensor, Decision]:
+        if self.kind == "experts":
+            return self.with_no_ops(x, route, setting, masked and self.config.gate == "none")
+        return self.masked(x, route, setting) if masked else self.gathered(x, route, setting, topk)
 
     def gathered(self, x: Tensor, route: Route, setting: Setting, topk: bool) -> tuple[Tensor, Decision]:
         """The unit runs on the chosen tokens alone, and the bypass on the others."""
@@ -46,7 +55,7 @@ class Stage:
         chosen, skipped = split(decision.keep, self.batch, setting.capacity if topk else None)
         update = self.update(x, z, chosen)
         if self.config.gate != "none" or (topk and decision.score.requires_grad):
-            update = update * chosen.take(self._gate(decision))[:, None]
+            update = update * chosen.take(decision.gate(self.config.gate, self.batch.first))[:, None]
         x = self._add(x, chosen.index, update.to(x.dtype))
         if route.bypass is not None and (len(skipped) or topk):  # in training, even no tokens give it a gradient
             x = x.index_add_(0, skipped, route.bypass(z.index_select(0, skipped)).to(x))
@@ -58,18 +67,28 @@ class Stage:
         decision = decide(route, z.detach(), self.batch, setting, topk=False)
         update = self.update(x, z, self.batch.tokens, None if self.config.keep_kv else decision.keep)
         runs = decision.straight_through(self.batch.first)
-        update = update * (runs if self.config.gate == "none" else runs * self._gate(decision))[:, None]
+        gate = 1 if self.config.gate == "none" else decision.gate(self.config.gate, self.batch.first)
+        update = update * (runs * gate)[:, None]
         if route.bypass is not None:
             update = update + (1 - runs)[:, None] * route.bypass(z).to(x.device)
         return x + update.to(x.dtype), decision
+
+    def with_no_ops(self, x: Tensor, route: Route, setting: Setting, masked: bool) -> tuple[Tensor, Decision]:
+        """Only a token's real picks run. If `masked`, those that a no-op displaced run too, to teach the router."""
+        layer, first, z = self.layer, self.batch.first, self.layer.normalise(x)
+        block = layer.module.get_submodule("mlp")
+        picks = pick_experts(block, layer.finish_norm(layer.family.mlp_norm, x, z), self.router_logits)
+        score, no_ops = against_no_ops(picks, route, z)
+        margin = score - setting.threshold
+        decision = Decision(score, margin, (margin > 0) | first[:, None])
+        if self.config.gate == "softmax":
+            no_ops = (no_ops + setting.threshold).masked_fill(first[:, None], -torch.inf)
+            picks = share_with_no_ops(block, picks, no_ops, decision.keep)
+        elif masked:
+            picks = picks._replace(weights=picks.weights * decision.runs(first))
+        return self._add(x, None, mix_experts(block, picks, None if masked else decision.keep).to(x)), decision
 
     def _add(self, x: Tensor, index: Tensor | None, update: Tensor) -> Tensor:
         if self.in_place:
             return x.add_(update) if index is None else x.index_add_(0, index, update)
         return x + update if index is None else x.index_add(0, index, update)
-
-    def _gate(self, decision: Decision) -> Tensor:
-        gate = torch.sigmoid(decision.score)
-        if self.config.gate == "none":  # exactly 1, but the loss reaches the router through it
-            gate = 1 + (gate - gate.detach())
-        return gate.masked_fill(self.batch.first, 1)

@@ -69,6 +69,7 @@ class Card:
             config=self.config,
             budget=self.budget,
             source=source,
+            from_scratch=self.config.from_scratch or any(step.settings.get("from_scratch") for step in self.steps),
             adapter_of=self.base and public_name(self.base),
             origin=self.origin,
             licences=[file for file in LICENCES if (self.folder / file).is_file()],

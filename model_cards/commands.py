@@ -4,32 +4,26 @@ import json
 import shlex
 from typing import Any
 
+from hf_mod.configuration_mod import ROUTING_FIELDS
 from hf_mod.recipe import SAMPLED, Step, current_steps
 
 _OPTIONS = {
     "convert": ("column", "preset", "budget", "capacity", "tokens", "dtype", "seed"),
     "finetune": (
-        *(
-            "column",
-            "packing",
-            "loss_on",
-            "length",
-            "max_tokens",
-            "train",
-            "lm_weight",
-            "reference",
-            "lora_rank",
-            "routers_first",
-        ),
-        *("budget", "budget_range", "steps", "max_minutes", "batch_size", "accumulate", "learning_rate"),
-        *("backbone_rate", "warm_up", "clip", "dtype", "mixed_precision", "eval_windows", "seed"),
+        *("preset", "column", "packing", "loss_on", "length", "max_tokens", "train", "lm_weight", "reference"),
+        *("lora_rank", "routers_first", "budget", "budget_range", "capacity", "anneal", "steps", "max_minutes"),
+        *("max_flops", "batch_size", "accumulate", "learning_rate", "backbone_rate", "warm_up", "clip", "dtype"),
+        *("mixed_precision", "eval_windows", "seed"),
     ),
-    "eval": ("column", "packing", "loss_on", "budget", "reference", "windows", "length", "dtype", "quantize"),
+    "eval": (
+        *("column", "packing", "loss_on", "budget", "capacity", "reference", "windows", "length", "dtype", "quantize"),
+    ),
 }
 _SWITCHES = {
     ("calibrate", False): "--no-calibrate",
     ("trust_remote_code", True): "--trust-remote-code",
     ("hold_budget", True): "--hold-budget",
+    ("from_scratch", True): "--from-scratch",
     ("adapter", True): "--adapter",
 }
 
@@ -38,8 +32,8 @@ def commands(steps: list[Step], source: str | None) -> list[str]:
     """Shell lines. Measurements of weights that have changed since are left out."""
     lines, model, current = [], "MODEL", current_steps(steps)
     for number, step in enumerate((s for s in steps if s.command != "eval" or any(s is c for c in current)), 1):
-        if step.command == "convert":
-            model = source or "SOURCE"
+        if step.command == "convert" or step.settings.get("from_scratch"):
+            model = step.settings.get("config") or source or "SOURCE"
             model = f"./{model}" if model.startswith("-") else model
         if step.command == "eval":
             lines.append(shlex.join(["hf-mod", "eval", model, *_options(step)]))
@@ -61,14 +55,15 @@ def _options(step: Step) -> list[str]:
     words = [word for source in sources for word in ("--data", source)]
     for name in _OPTIONS[step.command]:
         if (value := settings.get(name)) is not None:
+            value = ",".join(map(str, value)) if name == "capacity" and isinstance(value, list) else value
             words += [f"--{name.replace('_', '-')}", *map(str, value if isinstance(value, list) else [value])]
     words += [switch for (name, value), switch in _SWITCHES.items() if settings.get(name) is value]
     if step.command != "convert" and settings.get("hold_budget") is False:
         words.append("--no-hold-budget")
-    if step.command == "convert":
-        for name in step.settings:
-            if name not in (*_OPTIONS["convert"], *(name for name, _ in _SWITCHES)):
-                words += ["--routing", f"{name}={_value(settings[name])}"]
+    routing = step.settings if step.command == "convert" else step.settings.get("routing") or {}
+    for name, value in routing.items():
+        if name in ROUTING_FIELDS:
+            words += ["--routing", f"{name}={_value(value)}"]
     return words
 
 

@@ -13,6 +13,7 @@ from hf_mod.loading import explained
 
 PICTURE = "capacity.png"
 _LOOKS = {"attention": ("Attention", "#0072b2"), "mlp": ("MLP", "#e69f00"), "block": ("Block", "#0072b2")}
+_LOOKS |= {"experts": ("Picks that are real experts", "#e69f00")}
 
 
 def capacities(folder: Path, config: MoDConfig) -> dict[str, list[float]]:

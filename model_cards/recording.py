@@ -24,6 +24,7 @@ def record_evaluation(model: Name, data: Data, **options: Any) -> dict[str, Any]
         raise MoDError(f"{folder / FILE} is damaged, or is another tool's. Move it away first.")
     figures = evaluate(model, data, **options)
     settings = {name: options.get(name) for name in ("column", "budget", "hold_budget")}
+    settings |= {} if options.get("capacity") is None else {"capacity": options["capacity"]}
     settings |= {name: figures[name] for name in ("packing", "loss_on") if figures[name] not in ("joined", "all")}
     settings |= {name: figures[name] for name in ("reference", "windows", "length", "dtype", "quantize")}
     step = Step("eval", settings, results=figures, seconds=time.monotonic() - started)

@@ -71,7 +71,14 @@ BACKBONES = {
     },
     "gemma2": {**_GEMMA, "attn_logit_softcapping": 2.0},
     "gemma3_text": _GEMMA,
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 40, "sliding_window": WINDOW},
+    "qwen3_moe": {
+        **{"num_experts": 6, "num_experts_per_tok": 4, "moe_intermediate_size": 24, "mlp_only_layers": [1]},
+        **{"norm_topk_prob": True, "head_dim": 12, "use_sliding_window": True, "sliding_window": WINDOW},
+    },
+    "olmoe": {"num_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 40, "clip_qkv": 1.5},
 }
+MIXTURES = ["mixtral", "qwen3_moe", "olmoe"]
 
 
 @contextmanager
@@ -91,7 +98,9 @@ def backbone_config(name="llama", **changes):
 def dense(name="llama", *, attention=None, dtype=torch.float32, seed=0, **changes):
     """A stock model in `eval()`. Its norms and biases are random too, and every unit changes the stream clearly."""
     with _seeded(seed):
-        model = AutoModelForCausalLM.from_config(backbone_config(name, **changes), attn_implementation=attention)
+        experts = {"experts_implementation": "eager"} if dtype == torch.float64 and name in MIXTURES else {}
+        config = backbone_config(name, **changes)
+        model = AutoModelForCausalLM.from_config(config, attn_implementation=attention, **experts)
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.add_(0.2 * torch.randn_like(parameter))
@@ -104,7 +113,8 @@ def wrap(source, *, seed=0, **routing):
     """A routed copy of a dense model, in `eval()`, with random routers and bypasses. `routing` goes to `MoDConfig`."""
     with _seeded(seed):
         config = MoDConfig(text_config=source.config, **routing)
-        model = MoDForCausalLM._from_config(config, attn_implementation=source.config._attn_implementation)
+        kernels = {f"{k}_implementation": getattr(source.config, f"_{k}_implementation") for k in ("attn", "experts")}
+        model = MoDForCausalLM._from_config(config, **kernels)
         for name, parameter in model.model.routes.named_parameters():
             if ".bypass." in name:
                 parameter.normal_(std=0.1)
@@ -115,8 +125,13 @@ def wrap(source, *, seed=0, **routing):
 
 
 def routed(name="llama", preset="retrofit", *, attention=None, dtype=torch.float32, seed=0, **routing):
-    """`dense(name)` behind routers that skip a good share of the tokens: budget 0.75, or capacity 0.5 with top-k."""
-    if routing.get("selection", "topk" if preset == "paper" else "threshold") == "topk":
+    """`dense(name)` behind routers that skip a good share of the tokens: budget 0.75, or capacity 0.5 with top-k.
+
+    "paper+no-ops" is that preset with no-op experts.
+    """
+    if preset.endswith("+no-ops"):
+        preset, routing = preset.removesuffix("+no-ops"), {"units": "experts", **routing}
+    elif routing.get("selection", "topk" if preset == "paper" else "threshold") == "topk":
         routing.setdefault("capacity", 0.5)
     return wrap(dense(name, attention=attention, dtype=dtype, seed=seed), seed=seed, preset=preset, **routing)
 

@@ -1,5 +1,4 @@
-import json
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -7,17 +6,6 @@ from hf_mod.cli import options, push
 from hf_mod.cli.allocator import reuse_freed_memory
 from hf_mod.cli.tables import show_last_step
 from hf_mod.convert import convert
-from hf_mod.errors import MoDError
-
-
-def _setting(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise MoDError(f'--routing takes NAME=VALUE, such as keep_kv=false, not "{text}".')
-    try:
-        return name, json.loads(value.lower())
-    except ValueError:
-        return name, value
 
 
 def command(
@@ -30,8 +18,8 @@ def command(
     calibrate: Annotated[bool, Option(help="Without it, only copy the weights, in little memory.")] = True,
     tokens: Annotated[int | None, Option(help="Tokens to calibrate on. [default: grows with the width]")] = None,
     preset: Annotated[str, Option(help="retrofit, or paper for long training.")] = "retrofit",
-    capacity: Annotated[float | None, Option(help="For the paper preset. [default: 0.125]")] = None,
-    routing: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Change one setting of the preset.")] = None,
+    capacity: options.Capacity = None,
+    routing: options.Routing = None,
     device: options.Device = None,
     device_map: Annotated[str | None, Option(help="auto spreads a large model over the devices.")] = None,
     dtype: options.Dtype = None,
@@ -52,8 +40,8 @@ def command(
         budget=budget,
         hold_budget=hold_budget,
         preset=preset,
-        capacity=capacity,
-        routing=dict(map(_setting, routing or [])),
+        capacity=options.capacity(capacity),
+        routing=options.routing(routing),
         calibrate=calibrate,
         tokens=tokens,
         device=device,

@@ -1,7 +1,7 @@
 import os
 from typing import Annotated, Any
 
-from typer import Context, Option
+from typer import Argument, Context, Option
 
 from hf_mod.cli import options, push
 from hf_mod.cli.allocator import reuse_freed_memory
@@ -11,10 +11,15 @@ from hf_mod.finetune import finetune
 
 def command(
     context: Context,
-    model: options.Model,
+    model: Annotated[str, Argument(metavar="MODEL", help="A converted model, or with --from-scratch any config.")],
     out: options.Out,
     recipe: Annotated[str | None, Option(metavar="FILE.yaml", help="Settings, which the flags override.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with the unfinished run in OUT.training.")] = False,
+    from_scratch: Annotated[
+        bool | None, Option("--from-scratch", help="Train a fresh model. MODEL gives only the config and tokenizer.")
+    ] = None,
+    preset: Annotated[str | None, Option(help="From scratch: paper or retrofit. [default: MODEL's, or paper]")] = None,
+    routing: options.Routing = None,
     data: options.Data = None,
     column: options.Column = None,
     packing: Annotated[str | None, Option(help=f"{options.PACKING_HELP} [default: apart]")] = None,
@@ -32,7 +37,10 @@ def command(
         tuple[float, float] | None, Option(metavar="LOW HIGH", help="Train at these too. [default: 0.5 0.9]")
     ] = None,
     hold_budget: options.HoldBudget = None,
-    steps: Annotated[int | None, Option(help="Optimiser steps. [default: 160, or as --max-minutes allows]")] = None,
+    capacity: options.Capacity = None,
+    anneal: Annotated[float | None, Option(help="Share of the run over which the capacity falls from 1.")] = None,
+    steps: Annotated[int | None, Option(help="Optimiser steps. [default: 160, unless a --max ends the run]")] = None,
+    max_flops: Annotated[float | None, Option(help="End the training after this many FLOPs.")] = None,
     max_minutes: Annotated[float | None, Option(help="End the training after this long.")] = None,
     batch_size: Annotated[int | None, Option(help="Windows at a time in each process. [default: 1]")] = None,
     accumulate: Annotated[int | None, Option(help="Batches in a step. [default: 1]")] = None,
@@ -53,9 +61,13 @@ def command(
     private: push.Private = False,
     revision: push.Revision = None,
 ) -> None:
-    """Train the routing, and if asked the backbone, to imitate the dense model within the budget."""
+    """Train the routing, and if asked the backbone, to imitate the dense model within the budget.
+
+    With --from-scratch, train a fresh model on the text instead. The defaults are then --train all, --lm-weight 1,
+    a longer warm-up, and rates that suit the model's width.
+    """
     reuse_freed_memory()
     given: dict[str, Any] = {name: None if value in ((), []) else value for name, value in context.params.items()}
-    finetune(**given)
+    finetune(**given | {"capacity": options.capacity(capacity), "routing": options.routing(routing)})
     if os.environ.get("RANK", "0") == "0":
         show_last_step(out)

@@ -1,12 +1,20 @@
 """Arguments that several commands take."""
 
-from typing import Annotated
+import json
+from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from hf_mod.errors import MoDError
 
 Model = Annotated[str, Argument(metavar="MODEL", help="The folder or Hub id of a converted model.")]
 Out = Annotated[str, Argument(metavar="OUT", help="A new folder for the result.")]
 Budget = Annotated[float | None, Option(help="Decoder FLOPs as a share of dense; 1.0 turns routing off.")]
+Capacity = Annotated[
+    str | None,
+    Option(metavar="SHARE[,SHARE...]", help="With top-k, in place of --budget: for all routed layers, or for each."),
+]
+Routing = Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Change one setting of the preset.")]
 HoldBudget = Annotated[
     bool | None,
     Option(help="Move the thresholds within each text, so that it keeps the budget. [default: the model's]"),
@@ -24,3 +32,29 @@ Dtype = Annotated[
 Quantize = Annotated[str | None, Option(help="int8 stores the backbone's matrices in 8 bits.")]
 Seed = Annotated[int, Option(help="Seed for all that is random.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, not a table.")]
+
+
+def capacity(text: str | None) -> float | list[float] | None:
+    if text is None:
+        return None
+    try:
+        shares = [float(share) for share in text.strip("[] ").split(",")]
+    except ValueError:
+        raise MoDError(
+            f'--capacity takes a number, or one for each routed layer as in 0.5,0.25, not "{text}".'
+        ) from None
+    return shares[0] if len(shares) == 1 else shares
+
+
+def routing(texts: list[str] | None) -> dict[str, Any] | None:
+    return dict(map(_setting, texts)) if texts else None
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise MoDError(f'--routing takes NAME=VALUE, such as keep_kv=false, not "{text}".')
+    try:
+        return name, json.loads(value.lower())
+    except ValueError:
+        return name, value

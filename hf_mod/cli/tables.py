@@ -28,19 +28,48 @@ def show_quality(text: str, figures: dict[str, Any], before: dict[str, Any] | No
     name = f"routed {figures.get('quantize') or ''}".strip()
     sides = {name: figures} if before is None else {"before": before, "after": figures}
     rows = [
-        ("Perplexity", f"{figures['dense_perplexity']:.2f}", "perplexity", "{:.2f}".format),
-        ("Perplexity ratio", "1.000", "perplexity_ratio", "{:.3f}".format),
-        ("KL from dense (nats per token)", "0.000", "kl", "{:.3f}".format),
-        ("Top-1 agreement", "100.0%", "top1_agreement", "{:.1%}".format),
-        ("Realised budget", "1.000", "realised_budget", "{:.3f}".format),
-        ("Whole-model FLOP share", "1.000", "model_flop_share", "{:.3f}".format),
-        ("Cache for one window", megabytes(figures["dense_cache_bytes"]), "cache_bytes", megabytes),
+        ("Perplexity", "dense_perplexity", "perplexity", "{:.2f}".format),
+        ("Perplexity ratio", 1, "perplexity_ratio", "{:.3f}".format),
+        ("KL from dense (nats per token)", 0, "kl", "{:.3f}".format),
+        ("Top-1 agreement", 1, "top1_agreement", "{:.1%}".format),
+        ("Realised budget", 1, "realised_budget", "{:.3f}".format),
+        ("Whole-model FLOP share", 1, "model_flop_share", "{:.3f}".format),
+        ("Cache for one window", "dense_cache_bytes", "cache_bytes", megabytes),
     ]
+    dense = {key: figures.get(str(own), own) for _, own, key, _ in rows}
+    columns = sides if figures["dense_perplexity"] is None else {"dense": dense} | sides
     show(
         f"Budget {figures['budget']:g} on {text}: {figures['windows']} x {figures['length']} tokens, "
         f"{figures['dtype']}, causal routing{', budget held' if figures.get('hold_budget') else ''}",
-        ["", "dense", *sides],
-        ([label, dense, *(form(side[key]) for side in sides.values())] for label, dense, key, form in rows),
+        ["", *columns],
+        (
+            [label, *(form(c[key]) for c in columns.values())]
+            for label, _, key, form in rows
+            if figures[key] is not None
+        ),
+    )
+    if figures["causal_prediction"]:
+        show_prediction(figures["causal_prediction"])
+
+
+def show_prediction(figures: dict[str, Any]) -> None:
+    rows = [
+        ("Accuracy", "accuracy", "{:.1%}"),
+        ("Accuracy of always skipping", "always_skip_accuracy", "{:.1%}"),
+        ("Precision", "precision", "{:.3f}"),
+        ("Recall", "recall", "{:.3f}"),
+        ("F1", "f1", "{:.3f}"),
+        ("Same route as a whole top-k pass", "route_agreement", "{:.1%}"),
+        ("Capacity", "capacity", "{:.3f}"),
+        ("Realised capacity", "realised_capacity", "{:.3f}"),
+        ("Loss, causal", "causal_loss", "{:.4f}"),
+        ("Loss, top-k (non-causal)", "non_causal_topk_loss", "{:.4f}"),
+        ("Cost of causal routing", "loss_cost", "{:+.2%}"),
+    ]
+    show(
+        "Causal prediction of top-k's choice",
+        ["", figures["method"]],
+        ([label, "n/a" if figures[key] is None else form.format(figures[key])] for label, key, form in rows),
     )
 
 
@@ -52,7 +81,9 @@ def show_last_step(out: str) -> None:
     else:
         part = "held-out windows" if step.results["held_out"] else "windows that were also fitted on"
         show_quality(f"{part} of {step.data}", step.results, step.checks.get("before"))
-    if step.checks.get("backbone_trained"):
+    if step.settings.get("from_scratch"):
+        print(f"Trained from scratch on {step.settings['tokens']:,} tokens, with {step.settings['flops']:.3g} FLOPs.")
+    elif step.checks.get("backbone_trained"):
         print("The backbone has been trained, so budget 1.0 is no longer the original model.")
     else:
         print(f"All {step.checks['identical_tensors']} backbone tensors are identical to the source's.")

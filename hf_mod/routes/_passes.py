@@ -1,14 +1,10 @@
 """The stops of the slider, and one causal forward pass at each."""
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from hf_mod.cache import cache_bytes
 from hf_mod.configuration_mod import MoDConfig
@@ -31,7 +27,9 @@ def slider_stops(model: MoDForCausalLM) -> tuple[Stop, list[Stop]]:
         own = Stop(config.budget)
         return own, [Stop(budget) for budget in sorted({config.budget, *config.budgets})]
     known = model.model.budget_table.capacities.cpu().double().mean(1).numpy()  # at each of `config.budgets`
-    capacity = config.capacity if config.budget is None else float(np.interp(config.budget, config.budgets, known))
+    capacity = float(
+        np.mean(config.unit_capacities()) if config.budget is None else np.interp(config.budget, config.budgets, known)
+    )
     own = dense if config.budget == 1 else Stop(config.budget, capacity)
     stops = {own} - {dense} | {
         Stop(float(np.interp(other, known, config.budgets)), other)
@@ -44,46 +42,32 @@ def slider_stops(model: MoDForCausalLM) -> tuple[Stop, list[Stop]]:
 def _units(config: MoDConfig) -> list[Unit]:
     """Every unit, routed or not, in the order of the map's columns."""
     kinds = ["block"] if config.units == ["block"] else ["attention", "mlp"]
-    return [Unit(layer, kind) for kind in kinds for layer in range(config.num_hidden_layers)]
+    units = [Unit(layer, kind) for kind in kinds for layer in range(config.num_hidden_layers)]
+    routed = config.routed_units()
+    return [Unit(u.layer, "experts") if u.kind == "mlp" and (u.layer, "experts") in routed else u for u in units]
 
 
 def columns(config: MoDConfig) -> list[dict[str, Any]]:
-    routed, names = config.routed_units(), {"attention": "Attention", "mlp": "MLP", "block": "Block"}
+    routed, names = config.routed_units(), {"attention": "Attention", "mlp": "MLP", "experts": "MLP", "block": "Block"}
     return [{"layer": unit.layer, "kind": names[unit.kind], "routed": unit in routed} for unit in _units(config)]
-
-
-@contextmanager
-def _predictions(model: MoDForCausalLM) -> Iterator[dict[str, Tensor]]:
-    """Collects the predictors' scores: where there is one it decides, but the routing report holds the router's."""
-    scores: dict[str, Tensor] = {}
-
-    def keep(name: str, module: Any, inputs: Any, output: Tensor) -> None:
-        scores[name] = output[:, 0]
-
-    with ExitStack() as hooks:
-        for name, route in model.model.routes.items():
-            if route.predictor is not None:
-                hooks.enter_context(route.predictor.register_forward_hook(partial(keep, name)))
-        yield scores
 
 
 @torch.no_grad()
 def run_pass(model: MoDForCausalLM, ids: list[int], stop: Stop) -> dict[str, Any]:
     """What ran, and its cost. A column's "scores" and "thresholds" are None where no router is at work."""
     config, inputs = model.config, torch.tensor([ids], device=model.device)
-    with _predictions(model) as predicted:
-        output = model.model(inputs, budget=stop.budget, use_cache=True, output_routing=True, return_dict=True)
+    output = model.model(inputs, budget=stop.budget, use_cache=True, output_routing=True, return_dict=True)
     report, units = output.routing, _units(config)
     settings = [None] * len(report.units) if stop.budget == 1 else model.model.budget_table(config, stop.budget)
 
-    ran = torch.ones(len(units), len(ids), dtype=torch.int64)
+    ran = torch.ones(len(units), len(ids), dtype=torch.float64)
     scores: list[list[float | None] | None] = [None] * len(units)
     thresholds: list[float | None] = [None] * len(units)
     for index, (unit, setting) in enumerate(zip(config.routed_units(), settings, strict=True)):
         if setting is not None:
             column = units.index(unit)
-            ran[column] = report.decisions[index, 0]
-            scores[column] = [_rounded(score) for score in predicted.get(unit.name, report.scores[index, 0]).tolist()]
+            ran[column] = report.shares[index, 0]
+            scores[column] = [_rounded(score) for score in (report.margins[index, 0] + setting.threshold).tolist()]
             thresholds[column] = _rounded(setting.threshold)
 
     depths = (ran.sum(0) / (len(units) // config.num_hidden_layers)).tolist()
@@ -92,7 +76,7 @@ def run_pass(model: MoDForCausalLM, ids: list[int], stop: Stop) -> dict[str, Any
         "label": "Routing off" if stop.budget == 1 else label,
         "tick": "off" if stop.budget == 1 else label.split()[1],
         "budget": stop.budget,
-        "ran": ["".join(map(str, column)) for column in ran.tolist()],
+        "ran": ["".join(map(str, column)) for column in ran.ceil().int().tolist()],
         "scores": scores,
         "thresholds": thresholds,
         "depths": depths,

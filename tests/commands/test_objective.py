@@ -29,7 +29,8 @@ def make(name, mix, **settings):
 @pytest.mark.parametrize("name", ["gemma2", "llama-biased"])
 @pytest.mark.parametrize("train", ["routers", "all"])
 @pytest.mark.parametrize("mix", [0.0, 0.3, 1.0])
-def test_the_loss_and_its_gradient(name, train, mix):
+def test_the_loss_and_its_gradient(name, train, mix, monkeypatch):
+    monkeypatch.setattr(objective, "FEWEST_LOGITS", 0)
     loss, parameters = make(name, mix, train=train)
     losses, asked = loss(WINDOWS, TOTALS, 0), WINDOWS.targets[:, 1:]
     ours, theirs = (m(IDS).logits[:, :-1][asked].log_softmax(-1) for m in (loss.student.model, loss.student.teacher))
@@ -41,6 +42,7 @@ def test_the_loss_and_its_gradient(name, train, mix):
 
 def test_only_a_few_tokens_have_logits_at_a_time(monkeypatch):
     monkeypatch.setattr(objective, "LOGIT_ROWS", 16)
+    monkeypatch.setattr(objective, "FEWEST_LOGITS", 0)
     loss, rows = make("llama", 0.5, train="all")[0], []
     for model in (loss.student.model, loss.student.teacher):
         model.lm_head.register_forward_hook(lambda module, inputs, logits: rows.append(logits.shape[-2]))

@@ -6,8 +6,9 @@ import subprocess
 import time
 
 import pytest
+import tiny
 import torch
-from runs import ENVIRONMENT, history, launch, launch_command, same_curve, same_result
+from runs import ENVIRONMENT, history, launch, launch_command, same_curve, same_result, weights
 from transformers import AutoModelForCausalLM
 
 from hf_mod.convert import convert
@@ -43,6 +44,18 @@ def test_ddp_where_a_unit_gets_no_token_on_one_rank(preset, source, text, tmp_pa
     finetune(tmp_path / "start", tmp_path / "one", batch_size=2, **options)
     result = launch("ddp.yaml", tmp_path / "start", tmp_path / "two", *flags(options))
     check(result, tmp_path / "one", tmp_path / "two", tmp_path / "start")
+
+
+@pytest.mark.parametrize(("config", "units"), [("ddp.yaml", "block"), ("fsdp2.yaml", "experts")])
+def test_a_mixture_of_experts_from_scratch(config, units, text, tmp_path):
+    """Without the balancing loss, which is taken over each process's own batch."""
+    start = tiny.save_dense(tmp_path / "start", "mixtral", router_aux_loss_coef=0.0)
+    options = {"data": text, "steps": 6, "length": 16, "backbone_rate": 1e-3}
+    finetune(start, tmp_path / "one", from_scratch=True, routing={"units": units}, batch_size=2, **options)
+    result = launch(config, start, tmp_path / "two", *flags(options), "--from-scratch", "--routing", f"units={units}")
+    assert result.returncode == 0, result.stderr
+    same_curve(tmp_path / "one", tmp_path / "two")
+    torch.testing.assert_close(weights(tmp_path / "one"), weights(tmp_path / "two"), atol=1e-3, rtol=0)
 
 
 def test_fsdp_with_lora(converted, chats, tmp_path):

@@ -22,6 +22,11 @@ MIXES = [
     )
     if keep_kv or units != ["mlp"]
 ]
+MIXES += [mix | {"gate": "raw"} for mix in MIXES if mix["gate"] == "sigmoid" and mix["units"] == ["block"]]
+MIXES += [
+    mix | {"random_routing": True} for mix in MIXES[::2] if (mix["selection"], mix["causal"]) == ("topk", "router")
+]
+NO_OPS = [(name, f"{preset}+no-ops") for name in tiny.MIXTURES for preset in PRESETS]
 
 
 def attentions(name):
@@ -31,7 +36,8 @@ def attentions(name):
 
 def mix_id(mix):
     kv = "kept" if mix["keep_kv"] else "dropped"
-    return "-".join([*mix["units"], mix["gate"], f"rank{mix['bypass_rank']}", kv, mix["selection"], mix["causal"]])
+    causal = "random" if mix.get("random_routing") else mix["causal"]
+    return "-".join([*mix["units"], mix["gate"], f"rank{mix['bypass_rank']}", kv, mix["selection"], causal])
 
 
 def build(name="llama", preset="retrofit", **options):

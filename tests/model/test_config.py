@@ -30,7 +30,7 @@ def test_presets(preset, expected):
     ("options", "reason"),
     [
         ({"preset": "fast"}, "retrofit, paper"),
-        ({"units": ["block", "mlp"]}, '"block" alone'),
+        ({"units": ["block", "mlp"]}, '"experts" alone'),
         ({"units": []}, "units must be"),
         ({"units": "mlp", "keep_kv": False}, "needs routed attention"),
         ({"causal": "predictor"}, "causal already"),
@@ -38,7 +38,7 @@ def test_presets(preset, expected):
         ({"preset": "paper", "capacity": 0}, "capacity must be"),
         ({"preset": "paper", "capacity": 1.5}, "capacity must be"),
         ({"selection": "random"}, "selection must be"),
-        ({"gate": "softmax"}, "gate must be"),
+        ({"gate": "tanh"}, "gate must be"),
         ({"routed_layers": []}, "from 0 to 3"),
         ({"routed_layers": [4]}, "from 0 to 3"),
         ({"routed_layers": [1, 1]}, "each once"),

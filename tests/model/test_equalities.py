@@ -1,14 +1,18 @@
 """Every family, preset and attention function: the fast path against the stock model and the slow reference."""
 
+from contextlib import nullcontext
+
 import pytest
 import tiny
 import torch
 
+from hf_mod import MoDError
 from hf_mod.families import FAMILIES
 
 from .cases import (
     MIXES,
     NAMES,
+    NO_OPS,
     PRESETS,
     attentions,
     build,
@@ -26,6 +30,7 @@ from .cases import (
 LENGTH = 14  # nearly three windows
 PADDING = mask_of("xxxxxxxxxxxxxx", ".....xxxxxxxxx", "xxxxxxxx......", "..xxx....xxxxx", ".............x")
 CASES = [(name, preset, attention) for name in NAMES for preset in PRESETS for attention in attentions(name)]
+CASES += [(name, preset, "sdpa") for name, preset in NO_OPS]
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -65,12 +70,14 @@ def test_budget_one_is_the_source_model(name, preset, dtype):
 
 
 def test_causal_routing_equals_the_reference(model):
-    decisions = check_batch(model, tiny.token_ids(2, LENGTH)).routing.decisions
-    assert 0.1 < decisions[..., 1:].float().mean() < 0.9
+    shares = check_batch(model, tiny.token_ids(2, LENGTH)).routing.shares
+    assert 0.1 < shares[..., 1:].mean() < 0.9
 
 
 def test_topk_routing_equals_the_reference(model):
-    assert not check_batch(model, tiny.token_ids(2, LENGTH), topk=True, routing="topk").routing.decisions.all()
+    no_ops = model.config.units == ["experts"]
+    with pytest.raises(MoDError, match="each token picks for itself") if no_ops else nullcontext():
+        assert not check_batch(model, tiny.token_ids(2, LENGTH), topk=True, routing="topk").routing.decisions.all()
 
 
 def test_training_equals_the_reference(model):

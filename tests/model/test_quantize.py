@@ -17,7 +17,7 @@ def error(actual, expected):
     return float((actual.float() - expected).norm() / expected.norm())
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in tiny.MIXTURES])
 def test_prefill_and_decode_agree_and_are_close_to_the_original(name, monkeypatch):
     model, taken, original = tiny.routed(name), [], step.Step.__call__
     monkeypatch.setattr(step.Step, "__call__", lambda *arguments: taken.append(1) or original(*arguments))

@@ -12,7 +12,7 @@ from peft import LoraConfig, get_peft_model
 from hf_mod import step
 from hf_mod.cache import cache_bytes
 
-from .cases import MIXES, NAMES, build, close, each_preset, llama_and_gpt2, mix_id
+from .cases import MIXES, NAMES, NO_OPS, build, close, each_preset, llama_and_gpt2, mix_id
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 IDS = tiny.token_ids(1, 24)
@@ -45,6 +45,12 @@ def check(model, **options):
 @pytest.mark.parametrize("budget", [None, 1.0])
 def test_every_family(name, preset, budget, taken):
     check(build(name, preset), budget=budget)
+    assert len(taken) == 22
+
+
+@pytest.mark.parametrize(("name", "preset"), NO_OPS)
+def test_no_op_experts(name, preset, taken):
+    check(build(name, preset))
     assert len(taken) == 22
 
 

@@ -18,8 +18,9 @@ each_recipe = pytest.mark.parametrize(
         {"selection": "topk"},
         {"preset": "paper"},
         {"preset": "paper", "causal": "predictor"},
+        {"preset": "paper", "gate": "raw", "capacity": [0.25, 0.5]},
     ],
-    ids=["retrofit", "gated blocks", "ungated top-k", "paper", "predictor"],
+    ids=["retrofit", "gated blocks", "ungated top-k", "paper", "predictor", "raw gate"],
 )
 
 

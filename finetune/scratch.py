@@ -1,0 +1,60 @@
+"""Starting from a config alone."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from hf_mod.configuration_mod import ROUTING_FIELDS, MoDConfig
+from hf_mod.convert.source import Source
+from hf_mod.errors import MoDError
+from hf_mod.finetune.settings import Settings
+from hf_mod.loading import Name, read_config, routed_config
+from hf_mod.modeling_mod import MoDForCausalLM
+
+RATE_TIMES_WIDTH = 0.4  # Adam's best rate falls about as the width grows
+ROUTING_SHARE = 0.25  # of the backbone's rate
+
+
+def fresh_config(model: Name, settings: Settings) -> MoDConfig:
+    """A routed `model` keeps its routing, unless a preset is named. At budget 1.0 the result is a dense model."""
+    fields: dict[str, Any] = {"preset": settings.preset or "paper"}
+    if read_config(model)["model_type"] != MoDConfig.model_type:
+        backbone = Source(model).config
+    else:
+        own = routed_config(model, None)
+        backbone = own.text_config
+        if settings.preset is None:
+            fields = {name: getattr(own, name) for name in (*ROUTING_FIELDS, "preset", "capacity", "hold_budget")}
+            fields["budget"] = own.budget if own.is_calibrated else None
+    fields |= settings.routing or {}
+    if settings.budget == 1:
+        return MoDConfig(text_config=backbone, **fields | {"budget": 1.0, "budgets": [1.0]})
+    if settings.budget is not None or settings.capacity is not None:
+        fields["budget"] = settings.budget
+    if settings.capacity is not None:
+        fields["capacity"] = settings.one_or_each_capacity
+    config = MoDConfig(text_config=backbone, from_scratch=True, **fields)
+    return config if config.budget != 1 else fresh_config(model, replace(settings, budget=1.0))
+
+
+def fresh_model(config: MoDConfig, seed: int) -> MoDForCausalLM:
+    """In float32 on the CPU, so that a seed gives the same weights on every machine and process."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return MoDForCausalLM._from_config(config, dtype=torch.float32).eval()
+
+
+def with_defaults(settings: Settings, config: MoDConfig) -> Settings:
+    """A model that has no dense original learns from the text, unless it is given a teacher."""
+    untaught = settings.from_scratch or config.from_scratch
+    if untaught and settings.reference is None and settings.lm_weight not in (None, 1):
+        raise MoDError("A model from scratch has no dense original to imitate. Use --lm-weight 1, or add --reference.")
+    if untaught and settings.data is None and settings.reference is None:
+        raise MoDError("A model from scratch has no dense original to sample text from. Add --data.")
+    if settings.lm_weight is None:
+        settings = replace(settings, lm_weight=float(untaught))
+    if not settings.from_scratch:
+        return settings
+    rate = settings.backbone_rate or float(f"{RATE_TIMES_WIDTH / config.hidden_size:.2g}")
+    return replace(settings, backbone_rate=rate, learning_rate=settings.learning_rate or ROUTING_SHARE * rate)
