@@ -4,11 +4,12 @@ from pathlib import Path as _Path
 
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
+from .block import MixtureOfDepthsBlock
 from .configuration_mod import MoDConfig
 from .errors import MoDError
 from .modeling_mod import MoDForCausalLM, MoDModel
 
-__all__ = ["MoDConfig", "MoDError", "MoDForCausalLM", "MoDModel"]
+__all__ = ["MixtureOfDepthsBlock", "MoDConfig", "MoDError", "MoDForCausalLM", "MoDModel"]
 
 # In a checkout, convert/, finetune/ and model_cards/ lie beside this folder. The wheel has them inside it.
 _root = _Path(__file__).parent.parent
