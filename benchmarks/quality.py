@@ -122,7 +122,9 @@ class Study:
         self._control("units", controls.static_units)
 
     def paper(self) -> None:
-        start = self._converted("paper-converted", self.options.model, preset="paper", budget=0.75)
+        start = self._converted(
+            "paper-converted", self.options.model, preset="paper", budget=0.75, routing={"routing_loss_weight": 0.1}
+        )
         self._score(self._tuned("paper", start, "equal", **NO_BYPASS), reference=self.options.model)
 
     def mixed(self) -> None:

@@ -13,7 +13,8 @@ from hf_mod.selection import random_scores
 from hf_mod.units import Stage
 
 TOKENS_AT_ONCE = 1024  # on a CPU; an accelerator needs more to be busy
-SMALLEST_GAP = 1e-4  # between the scores on either side of a threshold
+SMALLEST_GAP = 1e-4  # between the scores on either side of a threshold, as a share of their spread
+FARTHEST_MOVE = 0.002  # in capacity, to reach such a gap
 
 
 class Stream:
@@ -62,12 +63,16 @@ class Stream:
         """The score that lets `capacity` of the tokens through, given that each first token passes anyway."""
         share = (capacity * self.length - 1) / (self.length - 1)
         ordered = scores[self.free].flatten().float().sort().values
+        wanted = (1 - min(max(share, 0.002), 0.998)) * len(ordered)
         # In the first layer, a score depends on the token alone. A threshold on such a tie would be left to rounding.
-        gaps = (ordered.diff() > SMALLEST_GAP).nonzero()[:, 0]
-        if not len(gaps):
-            return float(ordered[0]) - 1
-        below = int(gaps[(gaps + 1 - (1 - min(max(share, 0.002), 0.998)) * len(ordered)).abs().argmin()])
-        return float(ordered[below : below + 2].mean())
+        # Where scores only lie close, there may be no wide gap nearby, and any other will do.
+        for least in (SMALLEST_GAP, SMALLEST_GAP / 100):
+            gaps = (ordered.diff() > least * ordered.std()).nonzero()[:, 0]
+            if len(gaps):
+                below = int(gaps[(gaps + 1 - wanted).abs().argmin()])
+                if least < SMALLEST_GAP or abs(below + 1 - wanted) <= max(1, FARTHEST_MOVE * len(ordered)):
+                    return float(ordered[below : below + 2].mean())
+        return float(ordered[0]) - 1
 
     def advance(self, unit: Unit, setting: Setting | None) -> float:
         """Run the unit, dense for None. Returns the share of tokens that ran it."""

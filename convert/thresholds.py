@@ -25,14 +25,15 @@ class Pass(NamedTuple):
     saved: Tensor  # FLOPs, for each window
 
 
-def _route(decoder: MoDModel, windows: Tensor, capacities: Tensor, routed: bool) -> Pass:
+def _route(decoder: MoDModel, windows: Tensor, capacities: Tensor) -> Pass:
+    """Gates stay on at budget 1.0 too: that row serves only to interpolate toward."""
     stream, thresholds = Stream(decoder, windows), []
     wanted = dict(zip(decoder.costs.units, capacities.tolist(), strict=True))
     for unit in stream.units():
         setting = None
         if unit in wanted:
             thresholds.append(stream.threshold(stream.scores(unit, stream.normalised(unit)), wanted[unit]))
-            if routed and not runs_dense(decoder.config, wanted[unit]):
+            if not runs_dense(decoder.config, wanted[unit]):
                 setting = Setting(wanted[unit], thresholds[-1])
         stream.advance(unit, setting)
     return Pass(torch.tensor(thresholds), stream.saved)
@@ -47,12 +48,12 @@ def fill_table(
     rows = dict(zip(config.budgets, capacities, strict=True))
     target = min(config.target_budget(config.budget), 1.0)
     with progress("Setting thresholds", len(rows), show) as advance:
-        own = own or _route(decoder, windows, rows[target], target < 1)
+        own = own or _route(decoder, windows, rows[target])
         # Windows differ in how much they skip. Picked evenly from the least to the most, a few stand for them all.
         few = windows[spaced(own.saved.argsort(stable=True).tolist(), OTHER_BUDGET_WINDOWS)]
         thresholds = []
         for budget, row in rows.items():
-            thresholds.append((own if budget == target else _route(decoder, few, row, budget < 1)).thresholds)
+            thresholds.append((own if budget == target else _route(decoder, few, row)).thresholds)
             advance()
     table.capacities, table.thresholds = capacities.to(table.capacities), torch.stack(thresholds).to(table.thresholds)
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -35,13 +35,15 @@ def planned_steps(config: MoDConfig, settings: Settings, processes: int) -> int 
     if settings.max_flops is None:
         return settings.steps
     costs, tokens = Costs(config), settings.windows_per_process * processes * (settings.length or 0)
-    step = TRAINING_PASSES * tokens * (costs.dense * config.target_budget(config.budget) + costs.head)
+    share = 1.0 if config.trains_masked else config.target_budget(config.budget)
+    step = TRAINING_PASSES * tokens * (share * costs.dense + costs.head)
     return math.ceil(min(settings.steps or math.inf, settings.max_flops / step))
 
 
 class Loop:
     def __init__(self, student: Student, batches: Batches, settings: Settings, processes: Processes) -> None:
         self.student, self.batches, self.settings, self.processes = student, batches, settings, processes
+        self.step, self.seconds, self.tokens, self.flops = 0, 0.0, 0, 0.0
         self.lm_weight = settings.lm_weight or 0.0
         self.per_process = settings.windows_per_process
         self.planned_steps = planned_steps(student.model.config, settings, processes.count)
@@ -50,7 +52,6 @@ class Loop:
         student.use_fast_products()
         student.learning()
         self.optimiser = Optimiser(student, self.steering.moves, self._probe, settings)
-        self.step, self.seconds, self.tokens, self.flops = 0, 0.0, 0, 0.0
 
     def run(self, metrics: Metrics, save: Callable[[], None]) -> bool:
         """Train to the end, or to a signal. Returns whether it was the end. Either way the last step is saved."""
@@ -89,7 +90,7 @@ class Loop:
         for start in range(0, len(own), settings.batch_size):
             windows = stack(own[start : start + settings.batch_size], processes.device)
             with processes.accumulating(self.objective, last=start + settings.batch_size == len(own)):
-                with self._precision():
+                with self._precision(), self._noise(processes.index * self.per_process + start):
                     losses = self.objective(windows, totals, turn, self.done)
                 (losses.total * (processes.count * self.optimiser.loss_scale)).backward()
             sums += torch.stack([figure.float() for figure in losses[1:]])
@@ -102,7 +103,9 @@ class Loop:
             raise self._diverged("gradient")
         self.steering.settle(turn, flops / dense_flops)
         self.step, self.tokens = self.step + 1, self.tokens + totals.tokens
-        self.flops += TRAINING_PASSES * (flops + totals.tokens * self.student.model.model.costs.head)
+        decoder = self.student.model.model
+        computed = dense_flops if decoder.config.trains_masked else flops
+        self.flops += TRAINING_PASSES * (computed + totals.tokens * decoder.costs.head)
         mix = self.lm_weight
         row = {"step": self.step, "tokens": self.tokens, "flops": self.flops}
         row |= {"loss": (1 - mix) * kl + mix * lm + routing + balancing}
@@ -129,12 +132,20 @@ class Loop:
         dtype = PRECISIONS.get(self.settings.mixed_precision or "no")
         return torch.autocast(self.processes.device.type, dtype, enabled=dtype is not None)
 
+    @contextmanager
+    def _noise(self, window: int) -> Iterator[None]:
+        """Dropout follows from the seed and the place in the run, so that a resumed run draws the same."""
+        device = self.processes.device
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            torch.manual_seed(hash((self.settings.seed, self.step, window)))
+            yield
+
     def _probe(self) -> None:
         """A pass over a little text, at the lowest budget, where the most units are routed."""
         windows = self.batches.windows(max(1, PROBE_TOKENS // self.batches.length))
         probe = stack(whole_windows(windows), self.processes.device)
         lowest = self.steering.targets.index(min(self.steering.targets))
-        with self._precision():
+        with self._precision(), self._noise(0):
             self.objective(probe._replace(targets=~probe.real), Totals(windows.numel(), 0), lowest)
 
     def evaluate(self, show: bool) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from hf_mod.finetune import scratch
 from hf_mod.finetune.batches import Batches, whole_windows
 from hf_mod.finetune.processes import Processes
 from hf_mod.finetune.settings import Settings
-from hf_mod.loading import Name, adapter_base, dtype_name, load_model, routed_config, window_length
+from hf_mod.loading import Name, adapter_base, dtype_name, load_model, pick_dtype, routed_config, window_length
 from hf_mod.modeling_mod import MoDForCausalLM
 
 BUDGET_RANGE = 0.5, 0.9
@@ -79,12 +79,12 @@ def load_models(
 ) -> tuple[MoDForCausalLM, MoDForCausalLM | None, Settings]:
     """The model and, unless that is its own teacher, the teacher. Sharding moves them to the device in pieces."""
     device = "cpu" if processes.sharded else processes.device
-    dtype = settings.dtype or ("float32" if processes.device.type == "cpu" else "auto")
+    dtype = pick_dtype(settings.dtype, processes.device)
     if settings.from_scratch:
-        routed, dtype = scratch.fresh_model(config, settings.seed).to(device), "float32" if dtype == "auto" else dtype
+        routed = scratch.fresh_model(config, settings.seed).to(device)
     else:
         routed = load_model(model, device, dtype).requires_grad_(False)
-        dtype = dtype_name(routed.dtype)
+    dtype = dtype_name(dtype if isinstance(dtype, torch.dtype) else routed.dtype)
     precision, teacher = settings.mixed_precision, None
     if dense is not None or (settings.train == "all" and not (settings.from_scratch or config.from_scratch)):
         teacher = load_model(dense or model, device, dtype)

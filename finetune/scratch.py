@@ -12,7 +12,7 @@ from hf_mod.finetune.settings import Settings
 from hf_mod.loading import Name, read_config, routed_config
 from hf_mod.modeling_mod import MoDForCausalLM
 
-RATE_TIMES_WIDTH = 0.4  # Adam's best rate falls about as the width grows
+RATE_TIMES_WIDTH = 0.3  # Adam's best rate falls about as the width grows
 ROUTING_SHARE = 0.25  # of the backbone's rate
 
 
@@ -25,8 +25,10 @@ def fresh_config(model: Name, settings: Settings) -> MoDConfig:
         own = routed_config(model, None)
         backbone = own.text_config
         if settings.preset is None:
-            fields = {name: getattr(own, name) for name in (*ROUTING_FIELDS, "preset", "capacity", "hold_budget")}
-            fields["budget"] = own.budget if own.is_calibrated else None
+            plain = MoDConfig(text_config=backbone, preset=own.preset)  # its defaults give way to new settings
+            names = *ROUTING_FIELDS, "capacity", "hold_budget", *(["budget"] if own.is_calibrated else [])
+            fields = {name: getattr(own, name) for name in names if getattr(own, name) != getattr(plain, name)}
+            fields["preset"] = own.preset
     fields |= settings.routing or {}
     if settings.budget == 1:
         return MoDConfig(text_config=backbone, **fields | {"budget": 1.0, "budgets": [1.0]})
@@ -46,7 +48,7 @@ def fresh_model(config: MoDConfig, seed: int) -> MoDForCausalLM:
 
 
 def with_defaults(settings: Settings, config: MoDConfig) -> Settings:
-    """A model that has no dense original learns from the text, unless it is given a teacher."""
+    """A model that has no dense original learns from the text by default. It can distil only from a reference."""
     untaught = settings.from_scratch or config.from_scratch
     if untaught and settings.reference is None and settings.lm_weight not in (None, 1):
         raise MoDError("A model from scratch has no dense original to imitate. Use --lm-weight 1, or add --reference.")
@@ -57,4 +59,8 @@ def with_defaults(settings: Settings, config: MoDConfig) -> Settings:
     if not settings.from_scratch:
         return settings
     rate = settings.backbone_rate or float(f"{RATE_TIMES_WIDTH / config.hidden_size:.2g}")
-    return replace(settings, backbone_rate=rate, learning_rate=settings.learning_rate or ROUTING_SHARE * rate)
+    if config.is_calibrated:
+        settings = replace(settings, learning_rate=settings.learning_rate or ROUTING_SHARE * rate)
+    elif settings.learning_rate is not None:
+        raise MoDError("--learning-rate is the routers' rate, and at budget 1.0 none trains. Use --backbone-rate.")
+    return replace(settings, backbone_rate=rate)

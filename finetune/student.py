@@ -21,6 +21,7 @@ class Student(nn.Module):
     def __init__(self, model: MoDForCausalLM, teacher: MoDForCausalLM | None, settings: Settings) -> None:
         super().__init__()
         self.model, self.teacher = model.requires_grad_(settings.train == "all"), teacher
+        self.noisy = settings.from_scratch or model.config.from_scratch
         self.lora: Any = None
         self.adapted: dict[str, Any] = {}  # PEFT's layers, by the name of the weight that each adapts
         if settings.train == "lora":
@@ -62,9 +63,9 @@ class Student(nn.Module):
                 layer.base_layer.forward = partial(_project, layer.base_layer)
 
     def learning(self, on: bool = True) -> None:
-        """The backbone stays in `eval()`. Dropout would add noise that the teacher does not have."""
+        """A pretrained backbone stays in `eval()`. Dropout would add noise that the teacher does not have."""
         self.train(on)
-        self.model.model.backbone.eval()
+        self.model.model.backbone.train(on and self.noisy)
         if self.teacher is not None:
             self.teacher.eval()
 

@@ -15,8 +15,12 @@ class Agreement:
         self.counts: Counter[str] = Counter()
 
     def add(self, causal: RoutingReport, topk: RoutingReport) -> None:
-        """The two passes over one document. Predictions are read in the top-k pass, where both see the same input."""
-        chosen, predicted = topk.decisions[..., 1:], topk.margins[..., 1:] > 0
+        """The two passes over one document. Each follows its own routes, so an early mistake counts later too.
+
+        Only "same_input_accuracy" reads the predictions in the top-k pass. That flatters them: a later router can
+        copy an earlier top-k choice, which has seen the whole sequence.
+        """
+        chosen, predicted = topk.decisions[..., 1:], causal.decisions[..., 1:]
         self.counts.update(
             places=topk.decisions.numel(),
             ran=int(causal.decisions.sum()),
@@ -26,7 +30,7 @@ class Agreement:
             predicted=int(predicted.sum()),
             both=int((chosen & predicted).sum()),
             right=int((chosen == predicted).sum()),
-            same_route=int((chosen == causal.decisions[..., 1:]).sum()),
+            right_on_same_input=int((chosen == (topk.margins[..., 1:] > 0)).sum()),
         )
 
     def figures(self, causal_loss: float, topk_loss: float) -> dict[str, Any]:
@@ -38,7 +42,7 @@ class Agreement:
             "precision": (n["both"], n["predicted"]),
             "recall": (n["both"], n["chosen"]),
             "f1": (2 * n["both"], n["predicted"] + n["chosen"]),
-            "route_agreement": (n["same_route"], n["choices"]),
+            "same_input_accuracy": (n["right_on_same_input"], n["choices"]),
             "capacity": (n["ran_in_topk"], n["places"]),
             "realised_capacity": (n["ran"], n["places"]),
             "loss_cost": (causal_loss - topk_loss, topk_loss),

@@ -104,7 +104,10 @@ class MixtureOfDepthsBlock(nn.Module):
         output_routing: bool = False,
         **kwargs: Any,
     ) -> Any:
-        """The new tokens, in the shape of `x`. Other keywords go to the block as they are.
+        """The new tokens, in the shape of `x`. Other keywords go to the block.
+
+        The block is called once for each number of chosen tokens, on the rows that have so many. A keyword that is a
+        tensor, such as a decoder's `memory`, must have the batch as its first axis, and is cut to those rows.
 
         Args:
             x: `(batch, tokens, d_model)`.
@@ -121,14 +124,23 @@ class MixtureOfDepthsBlock(nn.Module):
         topk = routing == "topk" or (routing is None and self.training)
         if start < 0 or (start and topk):
             raise MoDError(f"start={start} cannot work: it counts earlier tokens, and top-k needs whole sequences.")
+        for name, value in kwargs.items():
+            if isinstance(value, Tensor) and value.ndim and len(value) != len(x):
+                raise MoDError(
+                    f"{name} has shape {tuple(value.shape)}, and a tensor for the block needs a row for each of the "
+                    f"{len(x)} sequences. The block sees only some tokens, so it must make its own masks."
+                )
         batch = Batch(len(x), x.shape[1], start, attention_mask, None, x.device)
         tokens = batch.flatten(x)
         decision = self._decide(tokens, batch, topk)
         gates, output = decision.gate(self.gate, batch.first), x.flatten(0, 1)
         for index in self._rectangles(decision.keep, batch, topk):
-            update = self._update(tokens[index], batch.positions[index], kwargs) * gates[index, None]
-            cells = batch.tokens.cells[index].flatten()
-            output = output.index_add(0, cells, update.flatten(0, 1).to(output.dtype))
+            cells = batch.tokens.cells[index]
+            rows = cells[:, 0] // batch.length
+            options = {name: v[rows] if isinstance(v, Tensor) and v.ndim else v for name, v in kwargs.items()}
+            options |= {self.positions_argument: batch.positions[index]} if self.positions_argument else {}
+            update = self._update(tokens[index], options) * gates[index, None]
+            output = output.index_add(0, cells.flatten(), update.flatten(0, 1).to(output.dtype))
         if not output_routing:
             return output.view_as(x)
         loss = membership_loss([decision], batch).sum() / max(len(tokens), 1)
@@ -138,7 +150,7 @@ class MixtureOfDepthsBlock(nn.Module):
         score = self.router(F.rms_norm(tokens.to(full_precision(tokens.dtype)), (self.d_model,), eps=1e-6))[:, 0]
         # The loss aims at a fixed threshold, so that a recomputed pass gives the same one.
         margin = score - normal_threshold(torch.tensor(float(self.capacity_factor)))
-        if self.training:
+        if self.training and topk:
             self.thresholds.note(score[~batch.first] if batch.padded else batch.unflatten(score)[:, 1:].flatten())
         if topk:
             return Decision(score, margin, top_k(score.detach(), batch, self.capacity_factor))
@@ -155,10 +167,9 @@ class MixtureOfDepthsBlock(nn.Module):
         counts = batch.unflatten(keep).sum(1)[chosen.cells // batch.length]
         return [index[counts == count].view(-1, count) for count in counts.unique().tolist()]
 
-    def _update(self, inputs: Tensor, positions: Tensor, kwargs: dict[str, Any]) -> Tensor:
-        own = {self.positions_argument: positions} if self.positions_argument else {}
+    def _update(self, inputs: Tensor, options: dict[str, Any]) -> Tensor:
         # A block may write into its input, which is still needed to take the residual out again.
-        outputs = self.block(inputs.clone() if self.has_residual else inputs, **kwargs | own)
+        outputs = self.block(inputs.clone() if self.has_residual else inputs, **options)
         if not isinstance(outputs, Tensor) or outputs.shape != inputs.shape:
             found = tuple(outputs.shape) if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
             raise MoDError(

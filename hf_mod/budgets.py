@@ -10,6 +10,7 @@ from .flops import Costs
 from .routers import FullPrecision
 
 LEAST_SKIPPED = 0.03  # under this share, a router costs more time than it saves
+ALL_PASS = -1e4  # a threshold under any score, and finite so that losses are
 
 
 class Setting(NamedTuple):
@@ -71,7 +72,7 @@ class BudgetTable(FullPrecision):
     def _interpolate(self, config: MoDConfig, budget: float | None, static: bool) -> list[Setting | None]:
         capacities, thresholds = self.row(config, budget)
         return [
-            None if runs_dense(config, capacity) else Setting(capacity, threshold)
+            None if runs_dense(config, capacity) else Setting(capacity, threshold if capacity < 1 else ALL_PASS)
             for capacity, threshold in zip(capacities, thresholds if static else thresholds.tolist(), strict=True)
         ]
 

@@ -159,7 +159,7 @@ class MoDConfig(PreTrainedConfig):
         if not topk and self.budget is None:
             self.budget = 0.75
         if self.routing_loss_weight is None:
-            self.routing_loss_weight = 20.0 if not topk else 1.0 if self.causal == "predictor" else 0.1
+            self.routing_loss_weight = 1.0 if topk else 20.0
         if self.budgets is None:
             self._check_routing()
             self.budgets = self.default_budgets()
@@ -224,7 +224,7 @@ class MoDConfig(PreTrainedConfig):
         capacity = list(capacity) if isinstance(capacity, tuple | list) else capacity
         self.check_capacity(capacity)
         self.check_budget(None)
-        self.capacity, self.budget = capacity, None
+        self.capacity, self.budget = list(map(float, capacity)) if isinstance(capacity, list) else float(capacity), None
 
     def check_budget(self, budget: float | None) -> None:
         """Refuse a budget that this model cannot run at. None stands for a top-k model's `capacity`."""
@@ -265,6 +265,11 @@ class MoDConfig(PreTrainedConfig):
     @property
     def is_calibrated(self) -> bool:
         return self.budgets != [1.0]
+
+    @property
+    def trains_masked(self) -> bool:
+        """Whether training computes what is skipped too, so that a router learns from what either choice would give."""
+        return self.selection == "threshold" and self.gate != "softmax"
 
     @property
     def predictor_width(self) -> int:

@@ -14,6 +14,7 @@ from .agreement import Agreement
 from .bench import stock_twin
 from .cache import cache_bytes
 from .data import Data, Example, check_data, describe_data
+from .data.tokens import even_places
 from .errors import MoDError
 from .loading import (
     Capacity,
@@ -70,7 +71,7 @@ def evaluate(
     found = find_dense(model.name_or_path or None if isinstance(model, MoDForCausalLM) else model, config, reference)
     length = window_length(config, length)
     text = load_examples(data, column, load_tokenizer(model, tokenizer), config, length, packing, loss_on)
-    chosen = [text[index] for index in range(0, len(text), max(1, len(text) // windows))[:windows]]
+    chosen = [text[index] for index in even_places(len(text), windows)]
     with routed_model(model, budget, device, dtype, hold_budget, capacity) as routed:
         dense = None if found is None else load_model(found, routed.device, routed.dtype)
         if reference is None and isinstance(dense, MoDForCausalLM):  # an adapter's base

@@ -1,7 +1,7 @@
 """`MoDModel` and `MoDForCausalLM`: a stock backbone, run unit by unit behind routers."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel, Cache, PreTrainedModel
 from transformers import initialization as init
-from transformers.utils import ModelOutput, can_return_tuple
+from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
 from .batch import Batch
@@ -23,6 +23,7 @@ from .flops import Costs, Unit
 from .generation import RoutedGenerationMixin
 from .holding import Hold
 from .losses import IGNORED, balancing_loss, budget_loss, insist_on, membership_loss, next_token_labels
+from .outputs import MoDCausalLMOutput, MoDModelOutput
 from .products import call, project
 from .pushing import PushingMixin
 from .report import RoutingReport, make_report
@@ -31,39 +32,6 @@ from .selection import Decision
 from .step import forget, lean_step
 from .stock import StockLayer
 from .units import Stage
-
-
-@dataclass
-class MoDModelOutput(ModelOutput):
-    """`routing_loss` is there in training, and `routing` with `output_routing=True`.
-
-    A mixture of experts has its balancing loss as `aux_loss`, in training or with `output_router_logits=True`. The
-    latter also gives `router_logits`: for each layer that any token reached, [those tokens, experts].
-    """
-
-    last_hidden_state: Tensor | None = None
-    cache: Cache | None = None
-    hidden_states: tuple[Tensor, ...] | None = None
-    routing_loss: Tensor | None = None
-    routing: RoutingReport | None = None
-    aux_loss: Tensor | None = None
-    router_logits: tuple[Tensor, ...] | None = None
-
-
-@dataclass
-class MoDCausalLMOutput(ModelOutput):
-    """In training, `loss` is `lm_loss + routing_loss`. In `eval()` it is `lm_loss`. Any `aux_loss` is added too, times
-    the backbone's `router_aux_loss_coef`."""
-
-    loss: Tensor | None = None
-    logits: Tensor | None = None
-    cache: Cache | None = None
-    hidden_states: tuple[Tensor, ...] | None = None
-    lm_loss: Tensor | None = None
-    routing_loss: Tensor | None = None
-    routing: RoutingReport | None = None
-    aux_loss: Tensor | None = None
-    router_logits: tuple[Tensor, ...] | None = None
 
 
 class MoDPreTrainedModel(PreTrainedModel):
@@ -306,8 +274,9 @@ class MoDModel(MoDPreTrainedModel):
     def _run(self, stage: Stage, unit: Unit, setting: Setting | None, masked: bool, topk: bool, x: Tensor) -> Any:
         """The new stream, the experts' logits or None, and any decision: flat, as gradient checkpointing needs."""
         stage = stage if stage.router_logits is None else replace(stage, router_logits=[])
+        decision: tuple[Tensor, ...] = ()
         if setting is None:
-            x, decision = stage.dense(x), ()
+            x = stage.dense(x)
         else:
             x, decision = stage.routed(x, self.routes[unit.name], setting, topk, masked)
         return x, stage.router_logits[0] if stage.router_logits else None, *decision

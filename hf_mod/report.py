@@ -62,7 +62,7 @@ def make_report(
     projections = torch.zeros_like(batch.order, dtype=dtype) + blocks
     keys = sum((in_sight[layer.window] for layer in layers), torch.zeros_like(projections))
     dense = projections + keys * costs.per_key
-    scores, margins, shares = [], [], []
+    scores, margins, shares = list[Tensor](), list[Tensor](), list[Tensor]()
     unscored = torch.full_like(dense, torch.nan, dtype=torch.float32)
     for unit in costs.units:
         layer, decision = layers[unit.layer], decisions.get(unit)

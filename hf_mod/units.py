@@ -45,7 +45,7 @@ class Stage:
         self, x: Tensor, route: Route, setting: Setting, topk: bool = False, masked: bool = False
     ) -> tuple[Tensor, Decision]:
         if self.kind == "experts":
-            return self.with_no_ops(x, route, setting, masked and self.config.gate == "none")
+            return self.with_no_ops(x, route, setting, masked and self.config.trains_masked)
         return self.masked(x, route, setting) if masked else self.gathered(x, route, setting, topk)
 
     def gathered(self, x: Tensor, route: Route, setting: Setting, topk: bool) -> tuple[Tensor, Decision]:

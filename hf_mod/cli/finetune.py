@@ -68,6 +68,7 @@ def command(
     """
     reuse_freed_memory()
     given: dict[str, Any] = {name: None if value in ((), []) else value for name, value in context.params.items()}
-    finetune(**given | {"capacity": options.capacity(capacity), "routing": options.routing(routing)})
+    given |= {"capacity": options.capacity(capacity), "routing": options.routing(routing)}
+    finetune(**given)
     if os.environ.get("RANK", "0") == "0":
         show_last_step(out)

@@ -59,7 +59,7 @@ def show_prediction(figures: dict[str, Any]) -> None:
         ("Precision", "precision", "{:.3f}"),
         ("Recall", "recall", "{:.3f}"),
         ("F1", "f1", "{:.3f}"),
-        ("Same route as a whole top-k pass", "route_agreement", "{:.1%}"),
+        ("Accuracy on top-k's own stream", "same_input_accuracy", "{:.1%}"),
         ("Capacity", "capacity", "{:.3f}"),
         ("Realised capacity", "realised_capacity", "{:.3f}"),
         ("Loss, causal", "causal_loss", "{:.4f}"),

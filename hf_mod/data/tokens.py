@@ -93,4 +93,9 @@ class Windows:
         """Up to `count` evenly spaced windows: [n, length]."""
         if count < 1:
             raise MoDError(f"The number of windows must be at least 1, not {count}.")
-        return torch.stack([self[index] for index in range(0, len(self), max(1, len(self) // count))[:count]])
+        return torch.stack([self[index] for index in even_places(len(self), count)])
+
+
+def even_places(total: int, count: int) -> range:
+    """Which of `total` windows a measurement scores."""
+    return range(0, total, max(1, total // count))[:count]

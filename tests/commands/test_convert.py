@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_mod import MoDError, MoDForCausalLM
 from hf_mod.convert import conversion, convert, writing
+from hf_mod.convert.stream import Stream
 from hf_mod.evaluate import evaluate
 
 IDS = tiny.token_ids(2, 40)
@@ -51,6 +53,19 @@ def test_the_checkpoint_is_complete_and_keeps_the_source_dtype(text, tmp_path):
     for file in (tmp_path / "out").iterdir():
         assert str(tmp_path.parent).encode() not in file.read_bytes(), file
         assert file.stat().st_mode == (tmp_path / "out" / "config.json").stat().st_mode, file
+
+
+@pytest.mark.parametrize("routing", [{"gate": "raw"}, {"random_routing": True}], ids=str)
+def test_each_layer_realises_its_capacity(routing, source, text):
+    model = convert(source, data=text, preset="paper", capacity=[0.5, 0.25], routing=routing, tokens=16_384)
+    shares = model(tiny.token_ids(32, 128) % 94, output_routing=True).routing.shares.mean((1, 2))
+    assert shares.tolist() == pytest.approx([0.5, 0.25], abs=0.04)
+
+
+def test_a_threshold_stays_at_its_quantile_among_very_many_scores():
+    stream = SimpleNamespace(length=512, free=slice(None))
+    scores = torch.randn(60_000, 8, generator=torch.Generator().manual_seed(0))
+    assert (scores > Stream.threshold(stream, scores, 0.4)).float().mean() == pytest.approx(0.4, abs=0.003)
 
 
 @pytest.mark.parametrize("budget", [0.33, 0.5, 0.66, 0.75, 0.875, 0.98])

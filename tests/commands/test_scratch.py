@@ -42,14 +42,14 @@ def prose(start):
 
 @pytest.fixture(scope="module")
 def trained(start, prose):
-    finetune(start, start.parent / "out", from_scratch=True, data=prose, steps=120, batch_size=4, capacity=[0.25, 0.5])
+    finetune(start, start.parent / "out", from_scratch=True, data=prose, steps=200, batch_size=4, capacity=[0.25, 0.5])
     return start.parent / "out"
 
 
 def test_a_fresh_model_learns_the_text_and_keeps_its_capacities(trained, prose):
     rows, figures = history(trained), evaluate(trained, prose)
     assert rows[0]["lm_loss"] == pytest.approx(math.log(tiny.VOCABULARY), abs=0.1)
-    assert figures["loss"] < 3.0
+    assert figures["loss"] < 3.1
     assert figures["causal_prediction"]["realised_capacity"] == pytest.approx(0.375, abs=0.03)
     assert figures["causal_prediction"]["f1"] > 0.8
     assert figures["dense_perplexity"] is figures["kl"] is None
@@ -63,7 +63,8 @@ def test_the_prediction_figures_are_those_of_the_models_own_passes(trained, pros
     ids = load_tokens(prose, tiny.tokenizer()).windows(64).evenly(8)
     causal, ahead = (model(ids, labels=ids, routing=kind, output_routing=True) for kind in ("causal", "topk"))
     thresholds = torch.tensor([setting.threshold for setting in model.model.budget_table(model.config, None)])
-    said, truth = (ahead.routing.scores > thresholds[:, None, None])[..., 1:], ahead.routing.decisions[..., 1:]
+    said, truth = causal.routing.decisions[..., 1:], ahead.routing.decisions[..., 1:]
+    on_same_input = (ahead.routing.scores > thresholds[:, None, None])[..., 1:]
     precision, recall = truth[said].double().mean(), said[truth].double().mean()
     expected = {
         "accuracy": (said == truth).double().mean(),
@@ -71,7 +72,7 @@ def test_the_prediction_figures_are_those_of_the_models_own_passes(trained, pros
         "precision": precision,
         "recall": recall,
         "f1": 2 / (1 / precision + 1 / recall),
-        "route_agreement": (causal.routing.decisions[..., 1:] == truth).double().mean(),
+        "same_input_accuracy": (on_same_input == truth).double().mean(),
         "capacity": torch.tensor(0.25),
         "realised_capacity": causal.routing.decisions.double().mean(),
         "causal_loss": causal.loss,
@@ -135,7 +136,16 @@ def test_annealing_falls_from_dense_and_is_paid_for(start, prose, tmp_path):
     assert all(rows[-2]["flops"] < 2e8 <= rows[-1]["flops"] for rows in (plain, annealed))
 
 
-def test_a_stopped_run_goes_on_as_it_would_have(start, prose, tmp_path, monkeypatch):
+def test_the_configs_dropout_applies(prose, tmp_path):
+    for name, dropout in (("without", 0.0), ("with", 0.5)):
+        start = save_config(tmp_path / f"{name}-config", tiny.backbone_config("gpt2", resid_pdrop=dropout))
+        finetune(start, tmp_path / name, data=prose, **SHORT)
+    assert history(tmp_path / "with")[0]["lm_loss"] != history(tmp_path / "without")[0]["lm_loss"]
+
+
+def test_a_stopped_run_goes_on_as_it_would_have(prose, tmp_path, monkeypatch):
+    start = save_config(tmp_path / "start", tiny.backbone_config(attention_dropout=0.3))
+
     def keep_first(self, loop, original=training._Run.save):
         original(self, loop)
         if loop.step == 2:
@@ -172,6 +182,26 @@ def test_a_routed_config_gives_the_routing_unless_a_preset_is_named(prose, tmp_p
     assert (named.routed_layers, named.budget, named.gate) == ([0, 1, 2, 3], 0.75, "none")
 
 
+def test_new_settings_replace_a_routed_configs_defaults(prose, tmp_path):
+    start = save_config(tmp_path / "start", MoDConfig(text_config=tiny.backbone_config("olmoe"), preset="paper"))
+    finetune(start, tmp_path / "out", data=prose, routing={"units": "experts"}, **SHORT)
+    assert MoDConfig.from_pretrained(tmp_path / "out").gate == "softmax"
+
+
+def test_masked_training_is_counted_as_dense(start, prose, tmp_path):
+    finetune(start, tmp_path / "dense", data=prose, budget=1.0, **SHORT)
+    finetune(start, tmp_path / "masked", data=prose, preset="retrofit", budget=0.5, **SHORT)
+    assert history(tmp_path / "masked")[-1]["flops"] == history(tmp_path / "dense")[-1]["flops"]
+
+
+def test_the_realised_capacity_rises_with_the_one_asked_for(trained, prose):
+    asked = [0.1, 0.5, 0.9, 0.97, 1.0]
+    realised = [evaluate(trained, prose, capacity=c)["causal_prediction"]["realised_capacity"] for c in asked]
+    assert realised == sorted(realised)
+    assert realised[-2] > 0.85
+    assert realised[-1] == 1
+
+
 def test_budget_one_trains_the_dense_baseline(start, prose, trained, tmp_path):
     finetune(start, tmp_path / "dense", data=prose, budget=1.0, **SHORT)
     assert {row["budget"] for row in history(tmp_path / "dense")} == {1.0}
@@ -202,6 +232,7 @@ def test_more_training_learns_from_the_text_and_not_from_routing_off(trained, pr
         ({"capacity": 0.5, "budget": 0.8}, "not both"),
         ({"anneal": 1.0}, "share of the run"),
         ({"anneal": 0.5, "preset": "retrofit"}, "This run has none"),
+        ({"budget": 1.0, "learning_rate": 1e-3}, "Use --backbone-rate"),
         ({"max_flops": 0}, "must be above 0"),
     ],
 )

@@ -55,6 +55,12 @@ def test_training_gives_the_block_only_the_top_k_with_their_positions():
     assert options["scale"] == 3
 
 
+def test_each_row_gets_its_own_part_of_a_tensor_keyword():
+    block = nn.TransformerDecoderLayer(WIDTH, 2, 16, batch_first=True)
+    layer, memory = make(block, has_residual=True).eval(), X.flip(0)[:, :5]
+    close(layer(X, memory=memory), torch.cat([layer(X[None, row], memory=memory[None, row]) for row in range(4)]))
+
+
 def test_a_blocks_own_residual_is_not_added_twice():
     class InPlace(Mixing):
         def forward(self, x):
@@ -117,11 +123,12 @@ def test_the_task_and_the_auxiliary_loss_both_teach_the_router():
         assert torch.autograd.grad(loss, layer.router.weight, retain_graph=True)[0].any()
 
 
-def test_checkpointing_changes_no_gradient():
+@pytest.mark.parametrize("kind", ["topk", "causal"])
+def test_checkpointing_changes_no_gradient(kind):
     layer = make()
 
     def loss(x):
-        output, routing = layer(x, output_routing=True)
+        output, routing = layer(x, routing=kind, output_routing=True)
         return output.square().sum() + routing.loss
 
     parameters = list(layer.parameters())
@@ -142,6 +149,7 @@ def test_it_stacks_in_half_precision_and_keeps_its_routing_in_float32():
         (lambda: make(gate="tanh"), "gate must be"),
         (lambda: make(torch.relu), "must be a torch.nn.Module"),
         (lambda: make()(X[0]), r"must be \(batch, tokens, 8\)"),
+        (lambda: make()(X, src_mask=torch.ones(16, 16)), "must make its own masks"),
         (lambda: make()(X, start=3), "top-k needs whole sequences"),
         (lambda: make(nn.Linear(WIDTH, 3))(X), r"not \(4, 8, 3\)"),
         (lambda: make(nn.GRU(WIDTH, WIDTH))(X), "not a tuple"),
