@@ -61,3 +61,14 @@ def test_fine_tuning_follows_the_cpu(train, precision, tmp_path):
         curves.append([json.loads(row)["kl"] for row in (tmp_path / device / "metrics.jsonl").read_text().splitlines()])
     assert curves[1] == pytest.approx(curves[0], rel=0.02 if precision == "no" else 0.15)
     assert evaluate(tmp_path / DEVICE, text)["realised_budget"] == pytest.approx(0.75, abs=0.04)
+
+
+@pytest.mark.parametrize("preset", ["paper", "paper+no-ops"])
+def test_mixtures_of_experts(preset):
+    def results(model):
+        ids = IDS.to(model.device)
+        gradients = torch.autograd.grad(model.train()(ids, labels=ids).loss, list(model.parameters()))
+        return [tensor.cpu() for tensor in (model.eval().generate(ids, max_new_tokens=8), *gradients)]
+
+    model = build("mixtral", preset)
+    close(results(copy.deepcopy(model).to(DEVICE)), results(model))
