@@ -1,6 +1,6 @@
 """The paper's claims at a small scale: dense, MoD, MoE and MoDE, from scratch at equal training FLOPs.
 
-Each run is kept in --out, and training resumes, so the script can be stopped and started again. Once both sides are
+Each run is kept in --out, and training resumes, so the script can be stopped and started again. Once all sides are
 tuned, copies that name different runs can share --out. "time" needs the machine to itself. The report has what is
 finished.
 """
@@ -29,8 +29,9 @@ from hf_mod.flops import Costs
 from hf_mod.loading import load_model, load_windows
 from hf_mod.recipe import read_steps, replace_file
 
-RATES = 0.15, 0.3, 0.6  # times 1 / width
+RATES = 0.15, 0.3, 0.6, 1.2  # times 1 / width
 TUNING_SHARE = 0.25  # of a run's FLOPs
+TUNED = "dense", "mod-0.125", "shallow"
 SEEDS = 3
 MODS = "mod-0.125", "mod-0.5", "mod-0.5-every"
 ROUNDS, TIMED_STEPS = 9, 3
@@ -92,7 +93,7 @@ class Study:
         return evaluate(self.out / run, self.texts[text], dtype="float32", **shape)
 
     def rate(self, side: str) -> float:
-        """Both sides try the same rates for the same FLOPs, on text that the results do not use."""
+        """All sides try the same rates for the same FLOPs, on text that the results do not use."""
         losses = {}
         for rate in (each / self.size.width for each in RATES):
             options = {"backbone_rate": rate, "max_flops": TUNING_SHARE * self.size.flops}
@@ -151,14 +152,14 @@ def _time_step(model: Any, optimiser: torch.optim.Optimizer, batch: torch.Tensor
 def main() -> None:
     names = list(variants(SIZES["cpu"]))
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = f"tune:dense, tune:mod-0.125, VARIANT[:SEED] of {', '.join(names)}, seeds, time or report; all by default"
-    parser.add_argument("parts", nargs="*", metavar="PART", help=parts)
+    parts = f"tune:SIDE of {', '.join(TUNED)}; VARIANT[:SEED] of {', '.join(names)}; seeds, time or report"
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{parts}. All by default")
     parser.add_argument("--size", choices=SIZES, default="cpu")
     parser.add_argument("--flops", type=float, help="for each run, in place of the size's")
     parser.add_argument("--text", type=Path, default=Path("/usr/share/doc/python3/html/_sources"), help="of .txt files")
     parser.add_argument("--out", type=Path, default=Path("runs/paper"))
     options = parser.parse_args()
-    known = {"tune:dense", "tune:mod-0.125", "seeds", "time", "report", *names}
+    known = {*(f"tune:{side}" for side in TUNED), "seeds", "time", "report", *names}
     if unknown := set(options.parts) - known - {f"{name}:{seed}" for name in names for seed in range(100)}:
         parser.error(f"{min(unknown)} is not a part")
     reuse_freed_memory()

@@ -42,7 +42,7 @@ class Variant:
     @property
     def side(self) -> str:
         """Whose tuning it takes."""
-        return "mod-0.125" if "capacity" in self.options else "dense"
+        return "mod-0.125" if "capacity" in self.options else "shallow" if self.backbone == "shallow" else "dense"
 
 
 def variants(size: Size) -> dict[str, Variant]:
