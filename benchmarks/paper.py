@@ -32,7 +32,7 @@ from hf_mod.recipe import read_steps, replace_file
 RATES = 0.15, 0.3, 0.6, 1.2  # times 1 / width
 TUNING_SHARE = 0.25  # of a run's FLOPs
 TUNED = "dense", "mod-0.125", "shallow"
-SEEDS = 3
+SEEDS, CONTROL_SEEDS = 3, 2
 MODS = "mod-0.125", "mod-0.5", "mod-0.5-every"
 ROUNDS, TIMED_STEPS = 9, 3
 
@@ -92,7 +92,7 @@ class Study:
         shape: dict[str, Any] = {"windows": self.size.scored_windows, "length": self.size.length}
         return evaluate(self.out / run, self.texts[text], dtype="float32", **shape)
 
-    def rate(self, side: str) -> float:
+    def tune(self, side: str) -> float:
         """All sides try the same rates for the same FLOPs, on text that the results do not use."""
         losses = {}
         for rate in (each / self.size.width for each in RATES):
@@ -102,7 +102,8 @@ class Study:
         return min(losses, key=losses.__getitem__)
 
     def run(self, name: str, seed: int = 0) -> dict[str, Any]:
-        options = {"backbone_rate": self.rate(self.variants[name].side), "max_flops": self.size.flops, "seed": seed}
+        """All runs take the lowest rate that a side picked. A run of few steps picks one too high for a long run."""
+        options = {"backbone_rate": min(map(self.tune, TUNED)), "max_flops": self.size.flops, "seed": seed}
         return self.kept(f"run-{name}-{seed}", partial(self._train, f"run-{name}-{seed}", name, "test", **options))
 
     def best_mod(self) -> str:
@@ -168,10 +169,11 @@ def main() -> None:
     for part in options.parts or [*names, "seeds", "time"]:
         name, _, detail = part.partition(":")
         if name == "tune":
-            study.rate(detail)
+            study.tune(detail)
         elif name == "seeds":
-            for repeated in ("dense", study.best_mod(), "shallow"):
-                for seed in range(SEEDS):
+            counts = {"dense": SEEDS, study.best_mod(): SEEDS, "shallow": CONTROL_SEEDS, "random": CONTROL_SEEDS}
+            for repeated, count in counts.items():
+                for seed in range(count):
                     study.run(repeated, seed)
         elif name == "time":
             for each in names:

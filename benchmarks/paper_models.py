@@ -39,11 +39,6 @@ class Variant:
     backbone: str = "dense"  # or "shallow", or "experts"
     options: dict[str, Any] = field(default_factory=lambda: {"budget": 1.0})
 
-    @property
-    def side(self) -> str:
-        """Whose tuning it takes."""
-        return "mod-0.125" if "capacity" in self.options else "shallow" if self.backbone == "shallow" else "dense"
-
 
 def variants(size: Size) -> dict[str, Variant]:
     def mod(label: str, capacity: float, backbone: str = "dense", **routing: Any) -> Variant:
