@@ -33,7 +33,7 @@ RATES = 0.15, 0.3, 0.6, 1.2  # times 1 / width
 TUNING_SHARE = 0.25  # of a run's FLOPs
 TUNED = "dense", "mod-0.125", "shallow"
 SEEDS, CONTROL_SEEDS = 3, 2
-MODS = "mod-0.125", "mod-0.5", "mod-0.5-every"
+MODS = "mod-0.125", "mod-0.5", "mod-0.5-every", "predictor"
 ROUNDS, TIMED_STEPS = 9, 3
 
 
@@ -84,9 +84,8 @@ class Study:
             shutil.rmtree(start)
         step = read_steps(model)[-1]
         trained = {key: step.settings[key] for key in ("steps", "tokens", "flops", "seed", "backbone_rate")}
-        return {"variant": name, "label": variant.label, "training": trained | {"seconds": step.seconds}} | self._score(
-            run, text
-        )
+        trained["seconds"] = step.seconds
+        return {"variant": name, "label": variant.label, "training": trained} | self._score(run, text)
 
     def _score(self, run: str, text: str) -> dict[str, Any]:
         shape: dict[str, Any] = {"windows": self.size.scored_windows, "length": self.size.length}
@@ -171,7 +170,8 @@ def main() -> None:
         if name == "tune":
             study.tune(detail)
         elif name == "seeds":
-            counts = {"dense": SEEDS, study.best_mod(): SEEDS, "shallow": CONTROL_SEEDS, "random": CONTROL_SEEDS}
+            counts = dict.fromkeys(("dense", "mod-0.125", study.best_mod()), SEEDS)
+            counts |= dict.fromkeys(("shallow", "random"), CONTROL_SEEDS)
             for repeated, count in counts.items():
                 for seed in range(count):
                     study.run(repeated, seed)

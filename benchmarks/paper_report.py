@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import FixedLocator
 
 Runs = dict[str, list[dict[str, Any]]]  # each variant's, by seed
 
@@ -90,6 +91,9 @@ def _plot(runs: Runs, picture: Path) -> None:
     for marker, own in zip("osDXPv^osD", runs.values(), strict=False):
         points = [(run["flops_per_token"] / flops, 100 * (run["loss"] / loss - 1)) for run in own]
         axes.plot(*zip(*points, strict=True), marker, ms=7, alpha=0.85, label=own[0]["label"])
+    axes.set_yscale("symlog", linthresh=6, linscale=3)  # one failure must not flatten the rest
+    axes.yaxis.set_major_locator(FixedLocator([-20, -10, *range(-6, 7, 2), 10, 20, 50]))
+    axes.yaxis.set_major_formatter("{x:g}")
     axes.set(xlabel="FLOPs per forward pass, as a share of dense", ylabel="Held-out loss against dense, %")
     axes.set_title("Equal training FLOPs and causal routing; a point for each seed", loc="left")
     axes.grid(alpha=0.3)

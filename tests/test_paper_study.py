@@ -30,7 +30,7 @@ def study(tmp_path, monkeypatch, capsys):
 def test_all_runs_spend_the_same_flops_and_a_second_start_repeats_nothing(study):
     first, second = study(), study()
     runs = {file.stem: json.loads(file.read_text()) for file in Path("out").glob("run-*.json")}
-    assert len(runs) == 16
+    assert len(runs) in (16, 18)  # the best MoD may be the paper's own
     for name, run in runs.items():
         assert 1 <= run["training"]["flops"] / 5e7 <= 1 + 1.2 / (run["training"]["steps"] - 1), name
     assert runs["run-shallow-0"]["flops_per_token"] == pytest.approx(
