@@ -65,6 +65,12 @@ def test_the_first_run_goes_on_from_what_it_has(monkeypatch, capsys):
     assert not set(train.split("\n\n")) & set(held_out.split("\n\n")) - {""}
 
 
+def test_the_blocks_example():
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/block.md").read_text("utf-8"), re.DOTALL)[1], names)
+    assert names["y"].shape == (2, 16, 64)
+
+
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
