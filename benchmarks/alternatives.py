@@ -14,8 +14,8 @@ from torchao.quantization import Int8DynamicActivationInt8WeightConfig, Int8Weig
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from hf_mod.int8 import Int8Linear
-from hf_mod.products import bind
+from hf_mod.model.int8 import Int8Linear
+from hf_mod.model.products import bind
 
 WIDTH, INNER, DEPTH, RUNS = 576, 1536, 30, 21
 Action = Callable[[], Any]

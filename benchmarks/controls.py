@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from hf_mod import MoDConfig, MoDForCausalLM
+from hf_mod.checkpoint.loading import DTYPES, load_examples, load_model, load_windows, window_length
 from hf_mod.convert import calibration
 from hf_mod.convert.conversion import calibration_windows
 from hf_mod.convert.source import attach_routing, cast_weights
@@ -23,8 +24,7 @@ from hf_mod.finetune.metrics import Metrics
 from hf_mod.finetune.processes import Processes
 from hf_mod.finetune.settings import gather, resolve
 from hf_mod.finetune.student import Student
-from hf_mod.flops import Costs
-from hf_mod.loading import DTYPES, load_examples, load_model, load_windows, window_length
+from hf_mod.model.flops import Costs
 
 BUDGET = 0.75
 

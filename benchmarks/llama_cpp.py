@@ -16,7 +16,7 @@ import gguf
 import torch
 
 from hf_mod.bench import _costs, _passages, spread, stock_twin, time_generation
-from hf_mod.loading import load_model, load_tokenizer, routed_config
+from hf_mod.checkpoint.loading import load_model, load_tokenizer, routed_config
 from hf_mod.quantize import quantized
 
 PROMPT, NEW = 512, 128

@@ -22,12 +22,12 @@ from paper_report import report
 
 from hf_mod import MoDConfig
 from hf_mod.bench import spread, time_generation
+from hf_mod.checkpoint.loading import load_model, load_windows
+from hf_mod.checkpoint.recipe import read_steps, replace_file
 from hf_mod.cli.allocator import reuse_freed_memory
 from hf_mod.evaluate import evaluate
 from hf_mod.finetune import finetune
-from hf_mod.flops import Costs
-from hf_mod.loading import load_model, load_windows
-from hf_mod.recipe import read_steps, replace_file
+from hf_mod.model.flops import Costs
 
 RATES = 0.15, 0.3, 0.6, 1.2  # times 1 / width
 TUNING_SHARE = 0.25  # of a run's FLOPs

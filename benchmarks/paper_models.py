@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, MixtralConfig, PreTrainedConfig, PreTrainedTokenizerFast
 
 from hf_mod import MoDConfig
-from hf_mod.flops import Costs
+from hf_mod.model.flops import Costs
 
 EXPERTS, PICKS = 8, 2
 HELD_OUT = 20  # one file in this many is for tuning, and another for the results

@@ -18,13 +18,13 @@ from typing import Any
 import controls
 from quality_report import report
 
+from hf_mod.checkpoint.recipe import replace_file
 from hf_mod.cli.allocator import reuse_freed_memory
 from hf_mod.convert import convert
 from hf_mod.evaluate import evaluate
 from hf_mod.finetune import finetune
 from hf_mod.generate import generate
 from hf_mod.model_cards import record_evaluation
-from hf_mod.recipe import replace_file
 
 STEPS = {"equal": 128, "best": 585, "mixed": 256, "gpt2": 156, "instruct": 64}  # of 512 tokens
 NO_BYPASS = {"train": "lora", "routers_first": 0.0}  # a control that has no bypass to train gets LoRA

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_mod.budgets import runs_dense
-from hf_mod.configuration_mod import MoDConfig
-from hf_mod.flops import Costs
+from hf_mod.model.budgets import runs_dense
+from hf_mod.model.configuration_mod import MoDConfig
+from hf_mod.model.flops import Costs
 
 QUANTILES = 1000
 

@@ -11,8 +11,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from hf_mod.budgets import Setting, even_capacities, runs_dense
-from hf_mod.configuration_mod import MoDConfig
 from hf_mod.convert.allocation import by_damage, summarise
 from hf_mod.convert.fitting import (
     Regression,
@@ -27,10 +25,12 @@ from hf_mod.convert.fitting import (
 from hf_mod.convert.spill import Spill
 from hf_mod.convert.stream import Stream
 from hf_mod.convert.thresholds import Pass, fill_table
-from hf_mod.errors import MoDError
-from hf_mod.flops import Unit
-from hf_mod.modeling_mod import MoDForCausalLM, MoDModel
-from hf_mod.products import call
+from hf_mod.model.budgets import Setting, even_capacities, runs_dense
+from hf_mod.model.configuration_mod import MoDConfig
+from hf_mod.model.errors import MoDError
+from hf_mod.model.flops import Unit
+from hf_mod.model.modeling_mod import MoDForCausalLM, MoDModel
+from hf_mod.model.products import call
 from hf_mod.progress import track
 
 TOKENS_PER_DIMENSION = 28

@@ -11,17 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_mod.configuration_mod import MoDConfig, check_routing_names
-from hf_mod.convert.calibration import FEWEST_TOKENS, default_tokens
-from hf_mod.convert.calibration import calibrate as fit_routing
-from hf_mod.convert.sampling import sample_windows, spaced
-from hf_mod.convert.source import Source, attach_routing
-from hf_mod.convert.writing import backbone_tensors, fresh_routing_state, routing_state, write_checkpoint
-from hf_mod.data import Data, Windows, check_data
-from hf_mod.errors import MoDError
-from hf_mod.evaluate import measure
-from hf_mod.hub.upload import destination, retry_advice, upload
-from hf_mod.loading import (
+from hf_mod.checkpoint.loading import (
     Capacity,
     Name,
     check_amount,
@@ -35,12 +25,22 @@ from hf_mod.loading import (
     pick_dtype,
     window_length,
 )
+from hf_mod.checkpoint.recipe import Step, record
+from hf_mod.checkpoint.staging import check_free, staged
+from hf_mod.convert.calibration import FEWEST_TOKENS, default_tokens
+from hf_mod.convert.calibration import calibrate as fit_routing
+from hf_mod.convert.sampling import sample_windows, spaced
+from hf_mod.convert.source import Source, attach_routing
+from hf_mod.convert.writing import backbone_tensors, fresh_routing_state, routing_state, write_checkpoint
+from hf_mod.data import Data, Windows, check_data
+from hf_mod.evaluate import measure
+from hf_mod.hub.upload import destination, retry_advice, upload
+from hf_mod.model.configuration_mod import MoDConfig, check_routing_names
+from hf_mod.model.errors import MoDError
+from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model_cards import write_card
 from hf_mod.model_cards.inheritance import Parent
-from hf_mod.modeling_mod import MoDForCausalLM
 from hf_mod.progress import note
-from hf_mod.recipe import Step, record
-from hf_mod.staging import check_free, staged
 
 CHECK_WINDOWS = 4
 

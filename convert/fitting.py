@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from hf_mod.products import linear
-from hf_mod.routers import Affine, Bypass, Predictor
+from hf_mod.model.products import linear
+from hf_mod.model.routers import Affine, Bypass, Predictor
 
 BYPASS_RIDGE = 0.05  # both as shares of the covariance's diagonal
 ROUTER_RIDGE = 0.8  # a weak one fits the calibration text's topics

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_mod.modeling_mod import MoDForCausalLM
+from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.progress import progress
 
 TEMPERATURE = 0.9

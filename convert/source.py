@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from hf_mod.configuration_mod import MoDConfig
+from hf_mod.checkpoint.loading import Name, explained, load_model, pick_device, pick_dtype, public_name, read_config
 from hf_mod.convert.stored import stored_tensors
-from hf_mod.errors import MoDError
-from hf_mod.families import family_named
-from hf_mod.loading import Name, explained, load_model, pick_device, pick_dtype, public_name, read_config
-from hf_mod.modeling_mod import MoDForCausalLM
+from hf_mod.model.configuration_mod import MoDConfig
+from hf_mod.model.errors import MoDError
+from hf_mod.model.families import family_named
+from hf_mod.model.modeling_mod import MoDForCausalLM
 
 
 class Source:

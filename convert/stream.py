@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from hf_mod.budgets import Setting
-from hf_mod.experts import Picks, against_no_ops, pick_experts
-from hf_mod.flops import Unit
-from hf_mod.modeling_mod import MoDModel
-from hf_mod.selection import random_scores
-from hf_mod.units import Stage
+from hf_mod.model.budgets import Setting
+from hf_mod.model.experts import Picks, against_no_ops, pick_experts
+from hf_mod.model.flops import Unit
+from hf_mod.model.modeling_mod import MoDModel
+from hf_mod.model.selection import random_scores
+from hf_mod.model.units import Stage
 
 TOKENS_AT_ONCE = 1024  # on a CPU; an accelerator needs more to be busy
 SMALLEST_GAP = 1e-4  # between the scores on either side of a threshold, as a share of their spread

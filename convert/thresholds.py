@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hf_mod.budgets import Setting, even_capacities, runs_dense
 from hf_mod.convert.allocation import shifted
 from hf_mod.convert.sampling import spaced
 from hf_mod.convert.stream import Stream
-from hf_mod.modeling_mod import MoDModel
+from hf_mod.model.budgets import Setting, even_capacities, runs_dense
+from hf_mod.model.modeling_mod import MoDModel
 from hf_mod.progress import progress, track
 
 OTHER_BUDGET_WINDOWS = 10  # the model's own budget gets all windows

@@ -14,11 +14,11 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
 
-from hf_mod.configuration_mod import MoDConfig
 from hf_mod.convert.source import Source
 from hf_mod.convert.stored import digest, read_tensors
-from hf_mod.errors import MoDError
-from hf_mod.modeling_mod import MoDForCausalLM
+from hf_mod.model.configuration_mod import MoDConfig
+from hf_mod.model.errors import MoDError
+from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.progress import progress
 
 SHARD_BYTES = 400_000_000

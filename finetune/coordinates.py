@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from hf_mod.routers import Affine
+from hf_mod.model.routers import Affine
 
 BIAS_GAIN = 3.0
 GAINS = {"router": 2.0, "up": 2.0}

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_mod.configuration_mod import MoDConfig
-from hf_mod.errors import MoDError
 from hf_mod.evaluate import measure
 from hf_mod.finetune.batches import Batches, Totals, stack, whole_windows
 from hf_mod.finetune.metrics import Metrics
@@ -22,7 +20,9 @@ from hf_mod.finetune.signals import stop_requests
 from hf_mod.finetune.state import ResumeError
 from hf_mod.finetune.steering import Steering
 from hf_mod.finetune.student import Student
-from hf_mod.flops import Costs
+from hf_mod.model.configuration_mod import MoDConfig
+from hf_mod.model.errors import MoDError
+from hf_mod.model.flops import Costs
 from hf_mod.progress import progress
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}

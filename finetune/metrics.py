@@ -6,9 +6,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from hf_mod.checkpoint.recipe import replace_file
 from hf_mod.finetune.processes import Processes
 from hf_mod.finetune.settings import Settings
-from hf_mod.recipe import replace_file
 
 PLOT = "training.png"
 MOST_POINTS = 2000

@@ -9,7 +9,7 @@ from hf_mod.data import Example
 from hf_mod.finetune.batches import Totals
 from hf_mod.finetune.steering import Steering
 from hf_mod.finetune.student import Student
-from hf_mod.modeling_mod import MoDForCausalLM
+from hf_mod.model.modeling_mod import MoDForCausalLM
 
 STEERED_SHARE = 0.2  # of the budget loss. A price holds the mean, so easy windows may save more than hard ones.
 LOGIT_ROWS, FEWEST_LOGITS = 128, 1 << 21  # at a time, so that a large vocabulary does not dominate memory

@@ -8,18 +8,26 @@ from typing import Any
 import torch
 from accelerate.utils import broadcast, broadcast_object_list
 
-from hf_mod.configuration_mod import MoDConfig
+from hf_mod.checkpoint.loading import (
+    Name,
+    adapter_base,
+    dtype_name,
+    load_model,
+    pick_dtype,
+    routed_config,
+    window_length,
+)
 from hf_mod.convert.calibration import FEWEST_TOKENS, calibrate, default_tokens
 from hf_mod.convert.sampling import sample_windows
 from hf_mod.convert.source import attach_routing, cast_weights
 from hf_mod.data import Example, Packed
-from hf_mod.errors import MoDError
 from hf_mod.finetune import scratch
 from hf_mod.finetune.batches import Batches, whole_windows
 from hf_mod.finetune.processes import Processes
 from hf_mod.finetune.settings import Settings
-from hf_mod.loading import Name, adapter_base, dtype_name, load_model, pick_dtype, routed_config, window_length
-from hf_mod.modeling_mod import MoDForCausalLM
+from hf_mod.model.configuration_mod import MoDConfig
+from hf_mod.model.errors import MoDError
+from hf_mod.model.modeling_mod import MoDForCausalLM
 
 BUDGET_RANGE = 0.5, 0.9
 MOST_SAMPLED_WINDOWS = 256

@@ -13,9 +13,9 @@ from accelerate.tracking import get_available_trackers
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from hf_mod.errors import MoDError
+from hf_mod.checkpoint.loading import pick_device
 from hf_mod.finetune.settings import Settings
-from hf_mod.loading import pick_device
+from hf_mod.model.errors import MoDError
 
 PATIENCE = timedelta(hours=6)  # the others wait while the main process samples, calibrates or writes
 

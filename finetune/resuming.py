@@ -4,11 +4,11 @@ import hashlib
 import json
 from typing import Any
 
+from hf_mod.checkpoint.loading import Name, read_config
 from hf_mod.convert.stored import digest, stored_tensors
-from hf_mod.errors import MoDError
 from hf_mod.finetune.settings import Settings, flag
 from hf_mod.finetune.state import ResumeError, RunFolder
-from hf_mod.loading import Name, read_config
+from hf_mod.model.errors import MoDError
 
 # The others may change: how long and how fast to train, on what hardware, and what to report.
 FIXED = (

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from hf_mod.configuration_mod import ROUTING_FIELDS, MoDConfig
+from hf_mod.checkpoint.loading import Name, read_config, routed_config
 from hf_mod.convert.source import Source
-from hf_mod.errors import MoDError
 from hf_mod.finetune.settings import Settings
-from hf_mod.loading import Name, read_config, routed_config
-from hf_mod.modeling_mod import MoDForCausalLM
+from hf_mod.model.configuration_mod import ROUTING_FIELDS, MoDConfig
+from hf_mod.model.errors import MoDError
+from hf_mod.model.modeling_mod import MoDForCausalLM
 
 RATE_TIMES_WIDTH = 0.3  # Adam's best rate falls about as the width grows
 ROUTING_SHARE = 0.25  # of the backbone's rate

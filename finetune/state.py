@@ -13,11 +13,11 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from hf_mod.checkpoint.recipe import replace_file
+from hf_mod.checkpoint.staging import flush
 from hf_mod.convert.stored import read_tensors
 from hf_mod.convert.writing import shards
-from hf_mod.errors import MoDError
-from hf_mod.recipe import replace_file
-from hf_mod.staging import flush
+from hf_mod.model.errors import MoDError
 
 STATE_VERSION = 1
 FACTS, REQUEST = "state.json", "request.json"

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_mod.budgets import Setting
 from hf_mod.convert.thresholds import regrid
-from hf_mod.modeling_mod import MoDModel
+from hf_mod.model.budgets import Setting
+from hf_mod.model.modeling_mod import MoDModel
 
 PRICE_GAIN = 1.0  # how far a price moves in a step, for each unit of overspending
 HIGHEST = 0.95  # at 1.0 there is no routing to train

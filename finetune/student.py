@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_mod.experts import EXPERT_WEIGHTS
 from hf_mod.finetune.settings import Settings
-from hf_mod.modeling_mod import MoDForCausalLM
-from hf_mod.products import linear, plain_weights
+from hf_mod.model.experts import EXPERT_WEIGHTS
+from hf_mod.model.modeling_mod import MoDForCausalLM
+from hf_mod.model.products import linear, plain_weights
 
 
 class Student(nn.Module):

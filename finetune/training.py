@@ -14,11 +14,22 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from hf_mod.checkpoint.loading import (
+    Name,
+    find_tokenizer,
+    load_examples,
+    load_tokenizer,
+    pick_device,
+    pick_dtype,
+    public_name,
+)
+from hf_mod.checkpoint.original import find_dense
+from hf_mod.checkpoint.recipe import Step, record
+from hf_mod.checkpoint.staging import check_free, flush, staged
 from hf_mod.convert.conversion import check_text
 from hf_mod.convert.thresholds import recalibrate
 from hf_mod.convert.writing import routing_state, write_checkpoint
 from hf_mod.data import TOKEN_LIMIT, Packed
-from hf_mod.errors import MoDError
 from hf_mod.finetune import preparing, resuming
 from hf_mod.finetune.batches import Batches, whole_windows
 from hf_mod.finetune.loop import Loop, planned_steps
@@ -29,13 +40,10 @@ from hf_mod.finetune.settings import Settings, gather, resolve
 from hf_mod.finetune.state import ResumeError, RunFolder
 from hf_mod.finetune.student import Student
 from hf_mod.hub.upload import destination, retry_advice, upload
-from hf_mod.loading import Name, find_tokenizer, load_examples, load_tokenizer, pick_device, pick_dtype, public_name
+from hf_mod.model.errors import MoDError
 from hf_mod.model_cards import write_card
 from hf_mod.model_cards.inheritance import Parent
-from hf_mod.original import find_dense
 from hf_mod.progress import note
-from hf_mod.recipe import Step, record
-from hf_mod.staging import check_free, flush, staged
 
 RECIPE = "training.yaml"
 THRESHOLD_TOKENS = 32_768  # at most; a short run uses no more than it trains on

@@ -4,10 +4,10 @@ from pathlib import Path as _Path
 
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
-from .block import MixtureOfDepthsBlock
-from .configuration_mod import MoDConfig
-from .errors import MoDError
-from .modeling_mod import MoDForCausalLM, MoDModel
+from hf_mod.block import MixtureOfDepthsBlock
+from hf_mod.model.configuration_mod import MoDConfig
+from hf_mod.model.errors import MoDError
+from hf_mod.model.modeling_mod import MoDForCausalLM, MoDModel
 
 __all__ = ["MixtureOfDepthsBlock", "MoDConfig", "MoDError", "MoDForCausalLM", "MoDModel"]
 

@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from .modeling_mod import MoDForCausalLM
-from .report import RoutingReport
+from hf_mod.model.modeling_mod import MoDForCausalLM
+from hf_mod.model.report import RoutingReport
 
 
 class Agreement:

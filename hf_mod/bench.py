@@ -13,14 +13,23 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, LogitsProcessor, LogitsProcessorList, PreTrainedModel
 
-from .cache import cache_bytes
-from .data import Data, Tokens, check_data, describe_data
-from .errors import MoDError
-from .loading import Capacity, Name, check_count, dtype_name, load_tokenizer, load_windows, routed_config, routed_model
-from .memory import peak_bytes, weight_bytes
-from .modeling_mod import MoDForCausalLM
-from .progress import progress
-from .quantize import check_method, quantized
+from hf_mod.checkpoint.loading import (
+    Capacity,
+    Name,
+    check_count,
+    dtype_name,
+    load_tokenizer,
+    load_windows,
+    routed_config,
+    routed_model,
+)
+from hf_mod.data import Data, Tokens, check_data, describe_data
+from hf_mod.memory import peak_bytes, weight_bytes
+from hf_mod.model.cache import cache_bytes
+from hf_mod.model.errors import MoDError
+from hf_mod.model.modeling_mod import MoDForCausalLM
+from hf_mod.progress import progress
+from hf_mod.quantize import check_method, quantized
 
 __all__ = ["bench"]
 

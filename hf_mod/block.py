@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .batch import Batch
-from .budgets import normal_threshold
-from .configuration_mod import check_share
-from .errors import MoDError
-from .losses import membership_loss
-from .routers import Affine, FullPrecision, full_precision
-from .selection import Decision, split, top_k
+from hf_mod.model.batch import Batch
+from hf_mod.model.budgets import normal_threshold
+from hf_mod.model.configuration_mod import check_share
+from hf_mod.model.errors import MoDError
+from hf_mod.model.losses import membership_loss
+from hf_mod.model.routers import Affine, FullPrecision, full_precision
+from hf_mod.model.selection import Decision, split, top_k
 
 GATES = "sigmoid", "raw", "none"
 LEVELS = 129  # capacities from 0 to 1 that a threshold is kept for

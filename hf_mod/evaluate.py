@@ -10,13 +10,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .agreement import Agreement
-from .bench import stock_twin
-from .cache import cache_bytes
-from .data import Data, Example, check_data, describe_data
-from .data.tokens import even_places
-from .errors import MoDError
-from .loading import (
+from hf_mod.agreement import Agreement
+from hf_mod.bench import stock_twin
+from hf_mod.checkpoint.loading import (
     Capacity,
     Name,
     check_count,
@@ -29,10 +25,14 @@ from .loading import (
     routed_model,
     window_length,
 )
-from .modeling_mod import MoDForCausalLM
-from .original import find_dense
-from .progress import track
-from .quantize import check_method, quantized
+from hf_mod.checkpoint.original import find_dense
+from hf_mod.data import Data, Example, check_data, describe_data
+from hf_mod.data.tokens import even_places
+from hf_mod.model.cache import cache_bytes
+from hf_mod.model.errors import MoDError
+from hf_mod.model.modeling_mod import MoDForCausalLM
+from hf_mod.progress import track
+from hf_mod.quantize import check_method, quantized
 
 __all__ = ["evaluate"]
 

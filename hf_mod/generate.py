@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
-from .errors import MoDError
-from .loading import Capacity, Name, check_count, load_tokenizer, routed_config, routed_model
-from .modeling_mod import MoDForCausalLM
-from .quantize import check_method, quantized
+from hf_mod.checkpoint.loading import Capacity, Name, check_count, load_tokenizer, routed_config, routed_model
+from hf_mod.model.errors import MoDError
+from hf_mod.model.modeling_mod import MoDForCausalLM
+from hf_mod.quantize import check_method, quantized
 
 __all__ = ["generate"]
 

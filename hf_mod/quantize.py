@@ -3,10 +3,10 @@
 import copy
 from typing import Any
 
-from .errors import MoDError
-from .int8 import Int8Embedding, Int8Linear
-from .modeling_mod import MoDForCausalLM
-from .products import is_stock, plain_weights
+from hf_mod.model.errors import MoDError
+from hf_mod.model.int8 import Int8Embedding, Int8Linear
+from hf_mod.model.modeling_mod import MoDForCausalLM
+from hf_mod.model.products import is_stock, plain_weights
 
 __all__ = ["quantized"]
 

@@ -10,14 +10,14 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined, Template
 
-from hf_mod.configuration_mod import MoDConfig
-from hf_mod.errors import MoDError
-from hf_mod.loading import Name, adapter_base, public_name, routed_config
+from hf_mod.checkpoint.loading import Name, adapter_base, public_name, routed_config
+from hf_mod.checkpoint.recipe import SAMPLED, Step, current_steps, read_steps, replace_file
+from hf_mod.model.configuration_mod import MoDConfig
+from hf_mod.model.errors import MoDError
 from hf_mod.model_cards.commands import commands
 from hf_mod.model_cards.edits import merge
 from hf_mod.model_cards.inheritance import CARD, LICENCES, Parent, read_card
 from hf_mod.model_cards.picture import PICTURE, capacities, draw
-from hf_mod.recipe import SAMPLED, Step, current_steps, read_steps, replace_file
 
 METADATA = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["mixture-of-depths", "hf-mod"]}
 

@@ -4,8 +4,8 @@ import json
 import shlex
 from typing import Any
 
-from hf_mod.configuration_mod import ROUTING_FIELDS
-from hf_mod.recipe import SAMPLED, Step, current_steps
+from hf_mod.checkpoint.recipe import SAMPLED, Step, current_steps
+from hf_mod.model.configuration_mod import ROUTING_FIELDS
 
 _OPTIONS = {
     "convert": ("column", "preset", "budget", "capacity", "tokens", "dtype", "seed"),

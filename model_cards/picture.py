@@ -6,10 +6,10 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from hf_mod.budgets import BudgetTable
-from hf_mod.configuration_mod import MoDConfig
-from hf_mod.errors import MoDError
-from hf_mod.loading import explained
+from hf_mod.checkpoint.loading import explained
+from hf_mod.model.budgets import BudgetTable
+from hf_mod.model.configuration_mod import MoDConfig
+from hf_mod.model.errors import MoDError
 
 PICTURE = "capacity.png"
 _LOOKS = {"attention": ("Attention", "#0072b2"), "mlp": ("MLP", "#e69f00"), "block": ("Block", "#0072b2")}

@@ -4,12 +4,12 @@ import os
 import time
 from typing import Any
 
+from hf_mod.checkpoint.loading import Name
+from hf_mod.checkpoint.recipe import FILE, Step, current_steps, read_steps, write_steps
 from hf_mod.data import Data
-from hf_mod.errors import MoDError
 from hf_mod.evaluate import evaluate
-from hf_mod.loading import Name
+from hf_mod.model.errors import MoDError
 from hf_mod.model_cards.card import local_folder, write_card
-from hf_mod.recipe import FILE, Step, current_steps, read_steps, write_steps
 
 
 def record_evaluation(model: Name, data: Data, **options: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import torch
 import torch.nn.functional as F
 
-from hf_mod.selection import random_scores
+from hf_mod.model.selection import random_scores
 
 
 @dataclass

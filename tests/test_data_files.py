@@ -10,7 +10,7 @@ import pytest
 
 from hf_mod.data import decode
 from hf_mod.data.documents import read_documents
-from hf_mod.errors import MoDError
+from hf_mod.model.errors import MoDError
 
 TEXTS = ["Café, très bon; oui.", "NA", "007", 'She said "hi"\nand left.']
 ROWS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]

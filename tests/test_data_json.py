@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from hf_mod.data import decode, json_rows, json_scanner
 from hf_mod.data.documents import read_documents
-from hf_mod.errors import MoDError
+from hf_mod.model.errors import MoDError
 
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=30),

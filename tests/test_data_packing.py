@@ -11,7 +11,7 @@ from test_data_tokens import BOS, EOS, A, B, C, words
 
 from hf_mod.data import Tokens, load_tokens, packing
 from hf_mod.data.marks import ANSWER, SEPARATOR, START
-from hf_mod.errors import MoDError
+from hf_mod.model.errors import MoDError
 
 PAIR = {"question": "a a", "answer": "b"}
 

@@ -8,7 +8,7 @@ import pytest
 
 from hf_mod.data import check_data, describe_data
 from hf_mod.data.documents import read_documents
-from hf_mod.errors import MoDError
+from hf_mod.model.errors import MoDError
 
 
 @pytest.fixture(autouse=True)

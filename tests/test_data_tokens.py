@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from transformers import PreTrainedTokenizerFast
 
 from hf_mod.data import Tokens, load_tokens, pieces, store
-from hf_mod.errors import MoDError
+from hf_mod.model.errors import MoDError
 
 BOS, EOS, A, B, C, USER, ASSISTANT = range(7)
 CHAT = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}

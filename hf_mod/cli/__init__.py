@@ -11,7 +11,7 @@ import typer
 from safetensors import SafetensorError
 
 from hf_mod.cli import bench, convert, evaluate, finetune, generate, push, routes
-from hf_mod.errors import MoDError
+from hf_mod.model.errors import MoDError
 
 app = typer.Typer(
     help="Mixture-of-Depths for Hugging Face Transformers.",

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from hf_mod.errors import MoDError
+from hf_mod.model.errors import MoDError
 
 Model = Annotated[str, Argument(metavar="MODEL", help="The folder or Hub id of a converted model.")]
 Out = Annotated[str, Argument(metavar="OUT", help="A new folder for the result.")]

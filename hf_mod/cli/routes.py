@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from hf_mod.cli import options
-from hf_mod.errors import MoDError
+from hf_mod.model.errors import MoDError
 from hf_mod.routes import routes
 
 

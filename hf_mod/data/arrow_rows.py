@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from hf_mod.errors import MoDError
+from hf_mod.model.errors import MoDError
 
 from .decode import open_bytes
 from .rows import Row

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
 
-from hf_mod.errors import MoDError
+from hf_mod.model.errors import MoDError
 
 from .pieces import Chat, Span
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from hf_mod.errors import MoDError
+from hf_mod.model.errors import MoDError
 
 CHATS = ("messages", "conversations", "conversation", "chat")
 _TEXTS = ("content", "body", "document", "article", "sentence", "paragraph", "passage", "story")

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median_low
 from typing import Any, NamedTuple, TextIO
 
-from hf_mod.errors import MoDError
+from hf_mod.model.errors import MoDError
 
 from .columns import known_columns, normal
 from .decode import open_text, suffix

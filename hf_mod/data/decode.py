@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
-from hf_mod.errors import MoDError
+from hf_mod.model.errors import MoDError
 
 BLOCK_BYTES = 1 << 20
 SNIFF_BLOCKS = 64

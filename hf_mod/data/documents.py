@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
-from hf_mod.errors import MoDError
+from hf_mod.model.errors import MoDError
 
 from .arrow_rows import hub_rows, parquet_rows, saved_rows
 from .csv_rows import csv_rows

@@ -6,7 +6,7 @@ from itertools import chain, filterfalse, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from hf_mod.errors import MoDError
+from hf_mod.model.errors import MoDError
 
 from .columns import is_chat, known_columns
 from .decode import open_text, suffix

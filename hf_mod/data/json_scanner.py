@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from hf_mod.errors import MoDError
+from hf_mod.model.errors import MoDError
 
 BLOCK_CHARS = 1 << 18
 MARGIN_CHARS = 16  # this near the buffer's end, a number, a literal or an escape may be cut short

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import torch
 
-from hf_mod.errors import MoDError
+from hf_mod.model.errors import MoDError
 
 from .marks import ANSWER, SEPARATOR, START
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
-from hf_mod.errors import MoDError
+from hf_mod.model.errors import MoDError
 
 from .columns import CHATS, choose_columns, is_chat, listed, normal, prompt_columns
 from .pieces import Chat, Piece, cut

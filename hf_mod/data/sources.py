@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hf_mod.errors import MoDError
+from hf_mod.model.errors import MoDError
 
 from .decode import suffix
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from hf_mod.errors import MoDError
+from hf_mod.model.errors import MoDError
 
 from .packing import Packed
 

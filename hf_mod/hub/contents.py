@@ -9,11 +9,11 @@ from typing import Any
 
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from hf_mod.errors import MoDError
-from hf_mod.loading import adapter_base, explained
+from hf_mod.checkpoint.loading import adapter_base, explained
+from hf_mod.checkpoint.recipe import FILE, read_steps
+from hf_mod.model.errors import MoDError
 from hf_mod.model_cards.inheritance import CARD, LICENCES, pictures, read_card
 from hf_mod.model_cards.picture import PICTURE
-from hf_mod.recipe import FILE, read_steps
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _CONFIGS = "config.json", "tokenizer_config.json"

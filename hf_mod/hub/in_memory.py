@@ -11,14 +11,14 @@ from huggingface_hub import CommitInfo, metadata_save
 from safetensors import safe_open
 from transformers import PreTrainedModel
 
+from hf_mod.checkpoint.loading import find_tokenizer
+from hf_mod.checkpoint.recipe import FILE, Step, read_steps, write_steps
 from hf_mod.hub.contents import INDEX, SINGLE
 from hf_mod.hub.repository import Repository
 from hf_mod.hub.upload import upload
-from hf_mod.loading import find_tokenizer
 from hf_mod.model_cards.card import dense_parent
 from hf_mod.model_cards.edits import split_card
 from hf_mod.model_cards.inheritance import CARD, Parent, read_card
-from hf_mod.recipe import FILE, Step, read_steps, write_steps
 
 
 def push_model(

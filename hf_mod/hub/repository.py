@@ -10,8 +10,8 @@ from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelet
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, HTTPError
 from huggingface_hub.utils import validate_repo_id
 
-from hf_mod.errors import MoDError
 from hf_mod.hub.contents import stale_files
+from hf_mod.model.errors import MoDError
 from hf_mod.model_cards.inheritance import CARD, read_card
 from hf_mod.progress import note
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from huggingface_hub import CommitInfo, snapshot_download
 
-from hf_mod.errors import MoDError
+from hf_mod.checkpoint.loading import Name, explained, routed_config
 from hf_mod.hub.contents import checkpoint_files, has_tokenizer
 from hf_mod.hub.repository import Repository
-from hf_mod.loading import Name, explained, routed_config
+from hf_mod.model.errors import MoDError
 from hf_mod.model_cards.card import Card
 from hf_mod.model_cards.picture import PICTURE
 from hf_mod.progress import note

@@ -8,8 +8,8 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from hf_mod.errors import MoDError
-from hf_mod.staging import check_free
+from hf_mod.checkpoint.staging import check_free
+from hf_mod.model.errors import MoDError
 
 
 def check_page(out: Path) -> None:

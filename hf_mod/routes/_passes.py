@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from hf_mod.cache import cache_bytes
-from hf_mod.configuration_mod import MoDConfig
-from hf_mod.flops import Unit
-from hf_mod.modeling_mod import MoDForCausalLM
+from hf_mod.model.cache import cache_bytes
+from hf_mod.model.configuration_mod import MoDConfig
+from hf_mod.model.flops import Unit
+from hf_mod.model.modeling_mod import MoDForCausalLM
 
 CAPACITIES = 0.0625, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875
 

@@ -4,10 +4,18 @@ import os
 from pathlib import Path
 from typing import Any
 
+from hf_mod.checkpoint.loading import (
+    Name,
+    check_vocabulary,
+    dtype_name,
+    load_tokenizer,
+    public_name,
+    routed_config,
+    routed_model,
+)
 from hf_mod.data.decode import open_text
-from hf_mod.errors import MoDError
-from hf_mod.loading import Name, check_vocabulary, dtype_name, load_tokenizer, public_name, routed_config, routed_model
-from hf_mod.modeling_mod import MoDForCausalLM
+from hf_mod.model.errors import MoDError
+from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.progress import note, track
 
 from ._kinds import RULE, summarise

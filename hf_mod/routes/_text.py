@@ -5,7 +5,7 @@ from typing import Any
 
 import regex
 
-from hf_mod.errors import MoDError
+from hf_mod.model.errors import MoDError
 
 from ._kinds import OTHER, Token, Words
 

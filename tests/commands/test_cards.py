@@ -10,13 +10,13 @@ from markdown_it import MarkdownIt
 from transformers import AutoConfig
 
 from hf_mod import MoDError
+from hf_mod.checkpoint.recipe import read_steps
 from hf_mod.convert import convert
 from hf_mod.finetune import finetune
-from hf_mod.flops import Costs
+from hf_mod.model.flops import Costs
 from hf_mod.model_cards import record_evaluation, write_card
 from hf_mod.model_cards.edits import merge, split_card
 from hf_mod.model_cards.picture import capacities
-from hf_mod.recipe import read_steps
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 from hf_mod.bench import bench, stock_twin, time_generation
 from hf_mod.evaluate import evaluate
 from hf_mod.generate import generate
-from hf_mod.int8 import Int8Linear
 from hf_mod.memory import peak_bytes
+from hf_mod.model.int8 import Int8Linear
 
 
 def test_eval_matches_a_plain_computation(run, converted, source, text):

@@ -8,10 +8,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from hf_mod import MoDError
+from hf_mod.checkpoint.loading import load_model
 from hf_mod.convert import convert
 from hf_mod.evaluate import evaluate
 from hf_mod.finetune import finetune
-from hf_mod.loading import load_model
 
 IDS = tiny.token_ids(2, 20)
 KINDS = {"staged": {}, "integrated": {"units": "experts"}}

@@ -12,8 +12,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from hf_mod import MoDError
-from hf_mod.cache import cache_bytes
 from hf_mod.convert import convert
+from hf_mod.model.cache import cache_bytes
 from hf_mod.routes import routes
 
 TEXT = "In 1779, the leaf ran photosynthesis."
@@ -29,7 +29,7 @@ def saved(tmp_path_factory):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr("hf_mod.loading.load_model", lambda *_: pytest.fail("The weights were loaded."))
+    monkeypatch.setattr("hf_mod.checkpoint.loading.load_model", lambda *_: pytest.fail("The weights were loaded."))
 
 
 def read_view(page):

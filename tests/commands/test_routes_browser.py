@@ -8,7 +8,7 @@ import pytest
 import tiny
 from playwright.sync_api import sync_playwright
 
-from hf_mod.cache import cache_bytes
+from hf_mod.model.cache import cache_bytes
 from hf_mod.routes import routes
 
 TEXT = "In 1779, the leaf ran photosynthesis."

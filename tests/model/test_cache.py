@@ -8,7 +8,7 @@ import torch
 from transformers import Cache, DynamicCache, StaticCache
 
 from hf_mod import MoDError
-from hf_mod.cache import cache_bytes
+from hf_mod.model.cache import cache_bytes
 
 from .cases import build, check_cached, close, each_preset, mask_of
 

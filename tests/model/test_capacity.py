@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_mod import MoDError
-from hf_mod.selection import random_scores
+from hf_mod.model.selection import random_scores
 
 from .cases import build, check_batch, check_cached
 

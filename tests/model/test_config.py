@@ -5,7 +5,7 @@ import tiny
 import torch
 
 from hf_mod import MoDConfig, MoDError, MoDForCausalLM
-from hf_mod.families import FAMILIES
+from hf_mod.model.families import FAMILIES
 
 from .cases import each_preset
 

@@ -7,7 +7,7 @@ import tiny
 import torch
 
 from hf_mod import MoDError
-from hf_mod.families import FAMILIES
+from hf_mod.model.families import FAMILIES
 
 from .cases import (
     MIXES,

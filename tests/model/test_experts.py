@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from hf_mod import MoDConfig, MoDError
-from hf_mod.experts import EXPERT_WEIGHTS
+from hf_mod.model.experts import EXPERT_WEIGHTS
 from hf_mod.quantize import quantized
 
 from .cases import NO_OPS, build, close, mask_of

@@ -11,8 +11,8 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from hf_mod.configuration_mod import FORMAT_VERSION
 from hf_mod.finetune import finetune
+from hf_mod.model.configuration_mod import FORMAT_VERSION
 
 SAVED = Path(__file__).parent.parent / "checkpoints"
 MODELS = sorted(file.parent for file in SAVED.glob("v*/*/config.json"))

@@ -4,7 +4,7 @@ import pytest
 import tiny
 import torch
 
-from hf_mod import holding
+from hf_mod.model import holding
 
 from .cases import MIXES, build, check_cached, close, each_preset, mask_of, mix_id
 

@@ -5,7 +5,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 
-from hf_mod import products
+from hf_mod.model import products
 
 INPUTS, OUTPUTS = 256, 320
 LAYOUTS = {

@@ -7,7 +7,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from hf_mod.attention import CPU_CHUNK
+from hf_mod.model.attention import CPU_CHUNK
 
 from .cases import build, check_batch, check_cached, check_row, close
 

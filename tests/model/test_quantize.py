@@ -3,8 +3,9 @@ import tiny
 import torch
 from peft import LoraConfig, get_peft_model
 
-from hf_mod import MoDError, int8, step
+from hf_mod import MoDError
 from hf_mod.memory import weight_bytes
+from hf_mod.model import int8, step
 from hf_mod.quantize import quantized
 
 from .cases import NAMES, each_preset, llama_and_gpt2

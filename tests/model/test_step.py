@@ -9,8 +9,8 @@ import tiny
 import torch
 from peft import LoraConfig, get_peft_model
 
-from hf_mod import step
-from hf_mod.cache import cache_bytes
+from hf_mod.model import step
+from hf_mod.model.cache import cache_bytes
 
 from .cases import MIXES, NAMES, NO_OPS, build, close, each_preset, llama_and_gpt2, mix_id
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from transformers.utils import cached_file
 
-from .data import Data, describe_data
-from .data.sources import parse_sources
-from .loading import Name
+from hf_mod.checkpoint.loading import Name
+from hf_mod.data import Data, describe_data
+from hf_mod.data.sources import parse_sources
 
 FILE = "recipe.json"
 SAMPLED = "text sampled from the model"

@@ -14,12 +14,12 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
-from .configuration_mod import MoDConfig
-from .data import TOKEN_LIMIT, Data, Packed, Tokens, Windows, load_tokens
-from .errors import MoDError
-from .flops import CONTEXT
-from .modeling_mod import MoDForCausalLM
-from .progress import note
+from hf_mod.data import TOKEN_LIMIT, Data, Packed, Tokens, Windows, load_tokens
+from hf_mod.model.configuration_mod import MoDConfig
+from hf_mod.model.errors import MoDError
+from hf_mod.model.flops import CONTEXT
+from hf_mod.model.modeling_mod import MoDForCausalLM
+from hf_mod.progress import note
 
 Name = str | os.PathLike[str]  # a folder or a Hub id
 Capacity = float | Sequence[float]  # for all routed layers, or for each

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .errors import MoDError
+from hf_mod.model.errors import MoDError
 
 
 def check_free(out: Path) -> None:

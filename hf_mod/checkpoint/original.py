@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from .configuration_mod import MoDConfig
-from .errors import MoDError
-from .loading import Name, adapter_base, read_config, routed_config
-from .progress import note
-from .recipe import read_steps
+from hf_mod.checkpoint.loading import Name, adapter_base, read_config, routed_config
+from hf_mod.checkpoint.recipe import read_steps
+from hf_mod.model.configuration_mod import MoDConfig
+from hf_mod.model.errors import MoDError
+from hf_mod.progress import note
 
 _SHAPE = "model_type", "vocab_size", "hidden_size", "num_hidden_layers", "n_embd", "n_layer"
 
