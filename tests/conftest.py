@@ -1,8 +1,16 @@
-"""Settings for every test. pytest puts this folder on the path, so any test can `import tiny`."""
+"""Settings and fixtures for every test. pytest puts this folder on the path, so any test can `import tiny`."""
+
+import json
+import random
+from types import SimpleNamespace
 
 import pytest
+import tiny
 import torch
 from hypothesis import settings
+
+from hf_mod.cli import main
+from hf_mod.convert import convert
 
 torch.set_num_threads(1)  # the models are tiny, and pytest-xdist gives each core a worker
 
@@ -14,3 +22,52 @@ settings.load_profile("seeded")
 def no_grad():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    """Random characters. To a byte-level model, prose is so many equal spaces that no threshold can be exact."""
+    file = tmp_path_factory.mktemp("text") / "docs.txt"
+    file.write_text("".join(map(chr, random.Random(0).choices(range(32, 127), k=60_000))), "utf-8")
+    return file
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    """Questions in capitals, and answers in three small letters."""
+    file, draw = tmp_path_factory.mktemp("text") / "chats.jsonl", random.Random(0)
+
+    def turn(role, letters):
+        return {"role": role, "content": "".join(draw.choices(letters, k=draw.randint(3, 25)))}
+
+    rows = ({"messages": [turn("user", "ABCDEFGHIJKLMNOP"), turn("assistant", "abc")]} for _ in range(200))
+    file.write_text("\n".join(map(json.dumps, rows)))
+    return file
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    return tiny.save_dense(tmp_path_factory.mktemp("models") / "dense", max_position_embeddings=128)
+
+
+@pytest.fixture(scope="session")
+def converted(source, text):
+    convert(source, source.parent / "routed", data=text)
+    return source.parent / "routed"
+
+
+@pytest.fixture
+def run(capsys):
+    """Runs `hf-mod` in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            main([str(argument) for argument in arguments])
+            status = 0
+        except SystemExit as stop:
+            status = stop.code
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err, json=lambda: json.loads(out))
+
+    return run

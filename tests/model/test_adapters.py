@@ -3,9 +3,8 @@
 import pytest
 import tiny
 import torch
+from cases import build, check_batch, close, each_preset, llama_and_gpt2
 from peft import LoraConfig, PeftModel, get_peft_model
-
-from .cases import build, check_batch, close, each_preset, llama_and_gpt2
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore:fan_in_fan_out")]
 IDS = tiny.token_ids(2, 12)

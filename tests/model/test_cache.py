@@ -5,12 +5,11 @@ import copy
 import pytest
 import tiny
 import torch
+from cases import build, check_cached, close, each_preset, mask_of
 from transformers import Cache, DynamicCache, StaticCache
 
 from hf_mod import MoDError
 from hf_mod.model.cache import cache_bytes
-
-from .cases import build, check_cached, close, each_preset, mask_of
 
 ENTRY = 2 * 2 * 8 * 8  # bytes for a token of the tiny Llama in a layer: K and V, heads, head size, float64
 

@@ -5,12 +5,11 @@ from types import SimpleNamespace
 import pytest
 import tiny
 import torch
+from cases import build, check_batch, check_cached
 from transformers import AutoModelForCausalLM
 
 from hf_mod import MoDError
 from hf_mod.model.selection import random_scores
-
-from .cases import build, check_batch, check_cached
 
 IDS = tiny.token_ids(2, 40)
 

@@ -5,12 +5,11 @@ import json
 import pytest
 import tiny
 import torch
+from cases import close, each_backbone, each_preset, llama_and_gpt2
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from hf_mod import MoDConfig, MoDError, MoDForCausalLM, MoDModel
-
-from .cases import close, each_backbone, each_preset, llama_and_gpt2
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 IDS = tiny.token_ids(2, 12)

@@ -3,9 +3,8 @@
 import pytest
 import tiny
 import torch
+from cases import close
 from torch._dynamo.testing import CompileCounterWithBackend
-
-from .cases import close
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,10 @@
 import pytest
 import tiny
 import torch
+from cases import each_preset
 
 from hf_mod import MoDConfig, MoDError, MoDForCausalLM
 from hf_mod.model.families import FAMILIES
-
-from .cases import each_preset
 
 
 def config(**options):

@@ -7,14 +7,13 @@ from pydoc_data.topics import topics
 import pytest
 import tiny
 import torch
+from cases import build, close, each_preset, llama_and_gpt2, mask_of
 
 from hf_mod.bench import bench
 from hf_mod.convert import convert
 from hf_mod.evaluate import evaluate
 from hf_mod.finetune import finetune
 from hf_mod.quantize import quantized
-
-from .cases import build, close, each_preset, llama_and_gpt2, mask_of
 
 DEVICE = "cuda"
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

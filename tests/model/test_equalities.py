@@ -5,11 +5,7 @@ from contextlib import nullcontext
 import pytest
 import tiny
 import torch
-
-from hf_mod import MoDError
-from hf_mod.model.families import FAMILIES
-
-from .cases import (
+from cases import (
     MIXES,
     NAMES,
     NO_OPS,
@@ -26,6 +22,9 @@ from .cases import (
     mask_of,
     mix_id,
 )
+
+from hf_mod import MoDError
+from hf_mod.model.families import FAMILIES
 
 LENGTH = 14  # nearly three windows
 PADDING = mask_of("xxxxxxxxxxxxxx", ".....xxxxxxxxx", "xxxxxxxx......", "..xxx....xxxxx", ".............x")

@@ -8,7 +8,9 @@ import reference
 import tiny
 import torch
 import torch.nn.functional as F
+from cases import NO_OPS, build, close, mask_of
 from peft import LoraConfig, get_peft_model
+from test_flops import counted
 from transformers import AutoModelForCausalLM
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
@@ -16,8 +18,6 @@ from hf_mod import MoDConfig, MoDError
 from hf_mod.model.experts import EXPERT_WEIGHTS
 from hf_mod.quantize import quantized
 
-from .cases import NO_OPS, build, close, mask_of
-from .test_flops import counted
 from .test_training import gradients, moved
 
 IDS, MASK = tiny.token_ids(2, 12), mask_of("x" * 12, "x" * 8 + "....")

@@ -3,10 +3,9 @@
 import pytest
 import tiny
 import torch
+from cases import MIXES, each_backbone, each_preset, llama_and_gpt2, mask_of, mix_id
 from peft import LoraConfig, get_peft_model
 from torch.utils.flop_counter import FlopCounterMode
-
-from .cases import MIXES, each_backbone, each_preset, llama_and_gpt2, mask_of, mix_id
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 

@@ -3,10 +3,9 @@
 import pytest
 import tiny
 import torch
+from cases import build, check_batch, check_cached, close, each_preset, mask_of
 
 from hf_mod import MoDError
-
-from .cases import build, check_batch, check_cached, close, each_preset, mask_of
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 IDS = tiny.token_ids(2, 12)

@@ -4,11 +4,10 @@ import pytest
 import reference
 import tiny
 import torch
+from cases import build, close, each_backbone, each_preset, llama_and_gpt2, mask_of
 from transformers import DynamicCache, TextStreamer, pipeline
 
 from hf_mod import MoDError
-
-from .cases import build, close, each_backbone, each_preset, llama_and_gpt2, mask_of
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 NEW = 8

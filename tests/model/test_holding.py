@@ -3,10 +3,9 @@
 import pytest
 import tiny
 import torch
+from cases import MIXES, build, check_cached, close, each_preset, mask_of, mix_id
 
 from hf_mod.model import holding
-
-from .cases import MIXES, build, check_cached, close, each_preset, mask_of, mix_id
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 IDS = tiny.token_ids(4, 20)

@@ -4,12 +4,11 @@ import itertools
 
 import tiny
 import torch
+from cases import build, check_batch, check_cached, check_row, close
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hf_mod.model.attention import CPU_CHUNK
-
-from .cases import build, check_batch, check_cached, check_row, close
 
 lengths = st.integers(1, 12) | st.integers(CPU_CHUNK - 1, 3 * CPU_CHUNK)
 seeds = st.integers(0, 1000)

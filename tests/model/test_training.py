@@ -5,8 +5,7 @@ import reference
 import tiny
 import torch
 import torch.nn.functional as F
-
-from .cases import build, close, each_backbone, each_preset, llama_and_gpt2, mask_of
+from cases import build, close, each_backbone, each_preset, llama_and_gpt2, mask_of
 
 IDS = tiny.token_ids(4, 12)
 MASK = mask_of("xxxxxxxxxxxx", "xxxxxxx.....", "...xxxxxxxxx", "xx..........")

@@ -4,12 +4,11 @@ import copy
 
 import pytest
 import torch
+from cases import close, mask_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from hf_mod import MixtureOfDepthsBlock, MoDError
-
-from .cases import close, mask_of
 
 WIDTH = 8
 X = torch.randn(4, 16, WIDTH, dtype=torch.float64, generator=torch.Generator().manual_seed(0))

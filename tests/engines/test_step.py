@@ -7,12 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tiny
 import torch
+from cases import MIXES, NAMES, NO_OPS, build, close, each_preset, llama_and_gpt2, mix_id
 from peft import LoraConfig, get_peft_model
 
 from hf_mod.model import step
 from hf_mod.model.cache import cache_bytes
-
-from .cases import MIXES, NAMES, NO_OPS, build, close, each_preset, llama_and_gpt2, mix_id
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 IDS = tiny.token_ids(1, 24)

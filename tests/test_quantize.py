@@ -1,14 +1,13 @@
 import pytest
 import tiny
 import torch
+from cases import NAMES, each_preset, llama_and_gpt2
 from peft import LoraConfig, get_peft_model
 
 from hf_mod import MoDError
 from hf_mod.memory import weight_bytes
 from hf_mod.model import int8, step
 from hf_mod.quantize import quantized
-
-from .cases import NAMES, each_preset, llama_and_gpt2
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 IDS = tiny.token_ids(1, 24)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from test_data_tokens import BOS, EOS, A, B, C, words
+from test_tokens import BOS, EOS, A, B, C, words
 
 from hf_mod.data import Tokens, load_tokens, packing
 from hf_mod.data.marks import ANSWER, SEPARATOR, START

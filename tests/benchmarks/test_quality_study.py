@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 import pytest
 import tiny
 
-BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
 def test_the_controls_spend_the_budget_and_a_second_start_repeats_nothing(tmp_path, monkeypatch, capsys):

@@ -1,1 +1,0 @@
-"""The routed model, checked against the stock model and against `reference`."""
