@@ -30,7 +30,6 @@ from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.flops import Unit
 from hf_mod.model.modeling_mod import MoDForCausalLM, MoDModel
-from hf_mod.model.products import call
 from hf_mod.progress import track
 
 TOKENS_PER_DIMENSION = 28
@@ -84,11 +83,10 @@ def _output_gradients(model: MoDForCausalLM, x: Tensor, seed: int) -> Tensor:
     sampled label would too, but its size varies far more.
     """
     generator, gradients = torch.Generator().manual_seed(seed), torch.empty_like(x)
-    norm = getattr(model.model.backbone, model.model.family.final_norm)
     for part, gradient in zip(x.split(256), gradients.split(256), strict=True):
         with torch.enable_grad():
             leaf = part.clone().requires_grad_()
-            logits = model._logits(call(norm, leaf))
+            logits = model.head(model.model.final_norm(leaf))
         p = logits.detach().float().softmax(-1)
         signs = torch.randint(2, (p.shape[1] + len(p) - 1,), generator=generator).to(p) * 2 - 1
         slope = p.sqrt().mul_(signs.unfold(0, p.shape[1], 1))

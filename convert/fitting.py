@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from hf_mod.model.products import linear
 from hf_mod.model.routers import Affine, Bypass, Predictor
 
 BYPASS_RIDGE = 0.05  # both as shares of the covariance's diagonal
@@ -17,7 +16,7 @@ LARGEST_SURPRISE = 8.0  # a token counts as at most this many times its predicte
 def _product(a: Tensor, b: Tensor) -> Tensor:
     """`aᵀ b` over the tokens."""
     return sum(
-        (linear(x.t().contiguous(), y.t(), None) for x, y in zip(a.split(4096), b.split(4096), strict=True)),
+        (x.t() @ y for x, y in zip(a.split(4096), b.split(4096), strict=True)),
         a.new_zeros(()),
     )
 
@@ -49,7 +48,7 @@ def sensitivity(gradients: Tensor) -> Tensor:
 
 def squared_size(errors: Tensor, factor: Tensor) -> Tensor:
     """[tokens]: `‖e L‖²`."""
-    return linear(errors, factor.T.contiguous(), None).square().sum(1)
+    return (errors @ factor).square().sum(1)
 
 
 def token_weights(gradients: Tensor, factor: Tensor, errors: Tensor) -> Tensor:

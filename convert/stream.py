@@ -21,19 +21,18 @@ class Stream:
     """`x` is the residual stream of every token, [tokens, width]. `free` marks those that a router may skip."""
 
     def __init__(self, decoder: MoDModel, windows: Tensor) -> None:
-        self.decoder, self.layers = decoder, decoder._layers()
+        self.decoder, self.layers = decoder, decoder.stock_layers()
         self.length = windows.shape[1]
         windows = windows.to(decoder.budget_table.thresholds.device)
         groups = windows.split(max(1, TOKENS_AT_ONCE * (1 if windows.is_cpu else 8) // self.length))
-        entered = [decoder._enter(ids, None, None, None, None, {}) for ids in groups]
-        self.x = torch.cat([x for x, _ in entered])
-        self.batches = [batch for _, batch in entered]
+        self.batches = [decoder.batch(ids) for ids in groups]
+        self.x = torch.cat([decoder.embed(batch) for batch in self.batches])
         self.free = ~torch.cat([batch.first for batch in self.batches])
         self.saved = torch.zeros(len(windows))  # FLOPs that each window has skipped so far
 
     def units(self) -> list[Unit]:
         """All units, with a router or without, in order."""
-        return list(self.decoder._units(self.decoder.costs.units))
+        return self.decoder.units(self.decoder.costs.units)
 
     def parts(self, unit: Unit) -> Iterator[tuple[Stage, slice]]:
         """The unit, ready to run on each few windows, and where their tokens are."""
@@ -78,10 +77,8 @@ class Stream:
         """Run the unit, dense for None. Returns the share of tokens that ran it."""
         keeps = []
         for stage, rows in self.parts(unit):
-            if setting is None:
-                self.x[rows] = stage.dense(self.x[rows])
-            else:
-                self.x[rows], decision = stage.routed(self.x[rows], self.decoder.routes[unit.name], setting)
+            self.x[rows], decision = self.decoder.run_unit(unit, self.x[rows], stage.batch, setting)
+            if decision is not None:
                 keeps.append(decision.keep)
         if setting is None:
             return 1.0

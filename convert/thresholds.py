@@ -70,7 +70,7 @@ def regrid(decoder: MoDModel, budgets: Sequence[float]) -> None:
 
 def _realised(decoder: MoDModel, windows: Tensor, budget: float) -> Tensor:
     """[units]: the share of tokens that each lets through at its present threshold."""
-    stream, settings = Stream(decoder, windows), decoder._settings(budget)
+    stream, settings = Stream(decoder, windows), decoder.settings(budget)
     shares = {unit: stream.advance(unit, settings.get(unit)) for unit in stream.units()}
     return torch.tensor([shares[unit] for unit in decoder.costs.units])
 

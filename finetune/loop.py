@@ -49,7 +49,6 @@ class Loop:
         self.planned_steps = planned_steps(student.model.config, settings, processes.count)
         self.steering = Steering(student.model.model, settings.budget_range, settings.anneal)
         self.objective = processes.wrap(Objective(student, self.steering, self.lm_weight))
-        student.use_fast_products()
         student.learning()
         self.optimiser = Optimiser(student, self.steering.moves, self._probe, settings)
 

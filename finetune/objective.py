@@ -1,6 +1,6 @@
 """The loss: match the dense model's predictions, or the text, while spending the budget."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -39,19 +39,18 @@ class Objective(nn.Module):
 
     def forward(self, windows: Example, totals: Totals, turn: int, done: float = 1.0) -> Losses:
         """`windows` is [rows, length]. `turn` and `done` say which of the steering's budgets to run at."""
-        inputs: Any = windows.ids, None, windows.real, windows.positions, None, {}
+        inputs = windows.ids, windows.real, windows.positions
         asked, labels = windows.targets[:, 1:], windows.ids[:, 1:]
         teacher = taught = None
         if self.lm_weight < 1:
             with torch.no_grad(), self.student.dense() as teacher:
-                dense = teacher.model._decode(*teacher.model._enter(*inputs), None, use_cache=False, budget=1.0)
+                dense = teacher.model.decode(teacher.model.batch(*inputs), use_cache=False, budget=1.0)
             assert dense.last_hidden_state is not None
             taught = dense.last_hidden_state[:, :-1][asked]
 
         decoder = self.student.model.model
-        x, batch = decoder._enter(*inputs)
-        with self.steering.applied(turn):
-            output = decoder._decode(x, batch, None, budget=self.steering.budget(turn, done), output_routing=True)
+        steered = {"budget": self.steering.budget(turn, done), "threshold_offsets": self.steering.moves[turn]}
+        output = decoder.decode(decoder.batch(*inputs), **steered, output_routing=True, engine="torch")
         fit, kl, lm = self._fit(output.last_hidden_state[:, :-1][asked], labels[asked], teacher, taught)
         flops, dense_flops, targets = output.routing.flops, output.routing.dense_flops, max(totals.targets, 1)
         routing = output.routing_loss.sum() / totals.tokens * (STEERED_SHARE if self.steering.steered else 1.0)
@@ -75,13 +74,13 @@ class Objective(nn.Module):
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
             with torch.enable_grad():
                 ours = hidden[rows].detach().requires_grad_()
-                logits = model._logits(ours)
+                logits = model.head(ours)
             with torch.no_grad():
                 log_q, wanted = logits.float().log_softmax(-1), labels[rows, None]
                 lm = lm - log_q.gather(1, wanted).sum()
                 slope = log_q.exp()
                 if teacher is not None and taught is not None:
-                    log_p = teacher._logits(taught[rows]).float().log_softmax(-1)
+                    log_p = teacher.head(taught[rows]).float().log_softmax(-1)
                     p = log_p.exp()
                     slope.sub_(p, alpha=1 - mix)
                     kl = kl + p.mul_(log_p.sub_(log_q)).sum()

@@ -10,9 +10,9 @@ from typing import Any, get_args, get_type_hints
 
 import yaml
 
-from hf_mod.checkpoint.loading import LOSS_ON, PACKINGS, Name, check_amount, check_choice, check_count
+from hf_mod.checkpoint.loading import LOSS_ON, PACKINGS, Name, check_amount, check_count
 from hf_mod.model.configuration_mod import check_routing_names
-from hf_mod.model.errors import MoDError
+from hf_mod.model.errors import MoDError, check_choice
 
 STEPS = 160
 ROUTING_RATE, WARM_UP = 2.5e-4, 8

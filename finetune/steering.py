@@ -1,14 +1,11 @@
 """Training at several budgets. They share routers and bypasses; each has its own thresholds and price of FLOPs."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from hf_mod.convert.thresholds import regrid
-from hf_mod.model.budgets import Setting
 from hf_mod.model.modeling_mod import MoDModel
 
 PRICE_GAIN = 1.0  # how far a price moves in a step, for each unit of overspending
@@ -54,15 +51,6 @@ class Steering(nn.Module):
         if done < self._anneal and target < ANNEAL_FROM:
             return ANNEAL_FROM + (target - ANNEAL_FROM) * done / self._anneal
         return self.budgets[turn]
-
-    @contextmanager
-    def applied(self, turn: int) -> Iterator[None]:
-        def movable(table: Any, asked: Any, settings: list[Any]) -> list[Any]:
-            pairs = zip(settings, self.moves[turn], strict=True)
-            return [setting and Setting(setting.capacity, setting.threshold + move) for setting, move in pairs]
-
-        with self._table().register_forward_hook(movable):
-            yield
 
     def charge(self, spent: Tensor, turn: int) -> Tensor:
         return self.prices[turn] * spent + 0 * self.moves.sum()  # DDP waits for a gradient, also if no unit is routed

@@ -3,16 +3,14 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from hf_mod.finetune.settings import Settings
 from hf_mod.model.experts import EXPERT_WEIGHTS
 from hf_mod.model.modeling_mod import MoDForCausalLM
-from hf_mod.model.products import linear, plain_weights
 
 
 class Student(nn.Module):
@@ -56,12 +54,6 @@ class Student(nn.Module):
             layer.lora_A.float()
             layer.lora_B.float()
 
-    def use_fast_products(self) -> None:
-        """PEFT calls the layers that it wraps, which would go around the choice of CPU kernels."""
-        for layer in self.adapted.values():
-            if (weights := plain_weights(layer.base_layer)) is not None and weights[0].is_cpu:
-                layer.base_layer.forward = partial(_project, layer.base_layer)
-
     def learning(self, on: bool = True) -> None:
         """A pretrained backbone stays in `eval()`. Dropout would add noise that the teacher does not have."""
         self.train(on)
@@ -83,8 +75,3 @@ class Student(nn.Module):
         finally:
             for layer in layers:
                 layer.enable_adapters(True)
-
-
-def _project(module: Any, x: Tensor) -> Tensor:
-    weight = module.weight if isinstance(module, nn.Linear) else module.weight.t()
-    return linear(x.flatten(0, -2), weight, module.bias).unflatten(0, x.shape[:-1])

@@ -4,6 +4,7 @@ from pathlib import Path as _Path
 
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
+from hf_mod import engines as _engines  # noqa: F401 (it registers them)
 from hf_mod.block import MixtureOfDepthsBlock
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError

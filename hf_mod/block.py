@@ -12,7 +12,7 @@ from hf_mod.model.configuration_mod import check_share
 from hf_mod.model.errors import MoDError
 from hf_mod.model.losses import membership_loss
 from hf_mod.model.routers import Affine, FullPrecision, full_precision
-from hf_mod.model.selection import Decision, split, top_k
+from hf_mod.model.selection import Decision, split, top_k, wants_topk
 
 GATES = "sigmoid", "raw", "none"
 LEVELS = 129  # capacities from 0 to 1 that a threshold is kept for
@@ -118,10 +118,8 @@ class MixtureOfDepthsBlock(nn.Module):
         """
         if x.ndim != 3 or x.shape[-1] != self.d_model or 0 in x.shape:
             raise MoDError(f"The input must be (batch, tokens, {self.d_model}) and not empty. It is {tuple(x.shape)}.")
-        if routing not in (None, "causal", "topk"):
-            raise MoDError(f'routing must be "causal" or "topk", not {routing!r}.')
         check_share("capacity_factor", self.capacity_factor)
-        topk = routing == "topk" or (routing is None and self.training)
+        topk = wants_topk(routing, self.training)
         if start < 0 or (start and topk):
             raise MoDError(f"start={start} cannot work: it counts earlier tokens, and top-k needs whole sequences.")
         for name, value in kwargs.items():

@@ -171,5 +171,5 @@ def measure(
 def _predictions(model: PreTrainedModel, output: Any, rows: Tensor) -> Tensor:
     """Log-probabilities at these places, from a routed model's decoder or from a whole stock model."""
     routed = isinstance(model, MoDForCausalLM)
-    logits = model._logits(output.last_hidden_state[0, rows]) if routed else output.logits[0, rows]
+    logits = model.head(output.last_hidden_state[0, rows]) if routed else output.logits[0, rows]
     return logits.float().log_softmax(-1)

@@ -6,7 +6,7 @@ from typing import Any
 from hf_mod.model.errors import MoDError
 from hf_mod.model.int8 import Int8Embedding, Int8Linear
 from hf_mod.model.modeling_mod import MoDForCausalLM
-from hf_mod.model.products import is_stock, plain_weights
+from hf_mod.model.modules import is_stock, plain_weights
 
 __all__ = ["quantized"]
 

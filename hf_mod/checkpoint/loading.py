@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 from hf_mod.data import TOKEN_LIMIT, Data, Packed, Tokens, Windows, load_tokens
 from hf_mod.model.configuration_mod import MoDConfig
-from hf_mod.model.errors import MoDError
+from hf_mod.model.errors import MoDError, check_choice
 from hf_mod.model.flops import CONTEXT
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.progress import note
@@ -62,11 +62,6 @@ def dtype_name(dtype: torch.dtype) -> str:
 def check_count(name: str, value: int, least: int = 1) -> None:
     if value < least:
         raise MoDError(f"{name} must be at least {least}, not {value}.")
-
-
-def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise MoDError(f'{name} must be {", ".join(choices[:-1])} or {choices[-1]}, not "{value}".')
 
 
 def public_name(name: Name) -> str:

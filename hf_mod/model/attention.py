@@ -1,4 +1,4 @@
-"""Attention in which only some tokens ask. Every token keeps its true position."""
+"""Attention with queries for the routed tokens only. Every token keeps its true position."""
 
 import sys
 from contextlib import nullcontext
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from .batch import Batch, Tokens
+from .batch import Tokens
 from .cache import GrowingLayer, RaggedLayer
 from .stock import StockLayer
 
@@ -18,12 +18,6 @@ from .stock import StockLayer
 ANY_SHAPE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 CPU_CHUNK = 64  # queries at a time or more, each chunk against only the keys that it can see
 CPU_CAUSAL_FROM = 2048  # tokens. PyTorch's causal kernel skips whole blocks of 512 keys, which pays only in long texts.
-
-
-def rotary_of(layer: StockLayer, batch: Batch) -> tuple[Tensor, Tensor] | None:
-    if not batch.rotary or not getattr(layer.attention, "use_rope", True):
-        return None
-    return batch.rotary[layer.attention.layer_type if layer.family.rotary_per_layer_type else None]
 
 
 def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
@@ -45,13 +39,14 @@ def attend(
 ) -> Tensor:
     """The attention update of the `chosen` tokens, [count, width]. Keys and values go into `store`.
 
-    `kept` is for training, where all tokens ask: the others' keys are hidden from all but themselves.
+    `kept` is for training, where every token has a query: the others' keys are hidden from all but themselves.
     """
     batch = chosen.batch
     sources = batch.tokens if keep_kv and chosen.index is not None else chosen
     h = layer.finish_norm(layer.family.attention_norm, x, z, sources.take)
     q, k, v = layer.qkv(h, None if sources is chosen else chosen.index)
-    if (rotary := rotary_of(layer, batch)) is not None:
+    if layer.rotates and len(x):
+        rotary = batch.rotary[layer.rotary_kind]
         q = rotate(q, chosen.take(rotary[0]), chosen.take(rotary[1]))
         k = rotate(k, sources.take(rotary[0]), sources.take(rotary[1]))
     if isinstance(store, RaggedLayer):
@@ -68,6 +63,7 @@ def attend(
         maskless = sources is chosen and kept is None
     elif isinstance(store, RaggedLayer):
         k, v, key_order = store.read(chosen.rows, batch.column_order)
+        k, v = k.to(q.dtype), v.to(q.dtype)  # an engine may have stored them in float32
         maskless = batch.rows == 1 and batch.length == 1 and not batch.padded
     else:
         k, v, key_order, rows = store.keys, store.values, batch.column_order, chosen.rows
@@ -160,7 +156,7 @@ def mix(layer: StockLayer, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | No
             with sdpa_kernel(ANY_SHAPE_KERNELS) if q.is_cuda else nullcontext():
                 return ALL_ATTENTION_FUNCTIONS["sdpa"](module, q, k, v, visible, dropout, module.scaling)[0]
         # Transformers would copy each K/V head for its group of queries when there is a mask. The CPU needs no copy.
-        if q.shape[2] == 1:  # the heads of a group ask together, so that their keys are read once
+        if q.shape[2] == 1:  # the queries of a group go together, so that their keys are read once
             grouped = q.reshape(len(q), k.shape[1], -1, q.shape[3])
             mixed = F.scaled_dot_product_attention(grouped, k, v, visible, dropout, scale=module.scaling)
             return mixed.reshape(len(q), 1, *q.shape[1::2])

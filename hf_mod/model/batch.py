@@ -44,8 +44,12 @@ class Batch:
             if bool(restarts.any()):
                 self.first = self.first | restarts
                 self.start = self.flatten(self.unflatten(self.order * restarts).cummax(1).values)
-        self.ids: Tensor | None = None  # [tokens], for random routing
-        self.rotary: dict[str | None, tuple[Tensor, Tensor]] = {}  # by layer type; see `MoDModel._enter`
+        # The inputs themselves, [rows, length, ...], which `MoDModel.batch` adds. There are either ids or embeds.
+        self.ids: Tensor | None = None
+        self.embeds: Tensor | None = None
+        self.token_types: Tensor | None = None
+        # From `MoDModel.embed`, by layer type: cosines and sines, [tokens, 1, dim], the sines' first half negated.
+        self.rotary: dict[str | None, tuple[Tensor, Tensor]] = {}
 
     @property
     def tokens(self) -> "Tokens":

@@ -1,5 +1,6 @@
 """Cache layers: one that grows in place, and one that holds only the tokens that ran."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,46 +13,84 @@ from .configuration_mod import MoDConfig
 from .errors import MoDError
 
 
+def _with_spare(entries: int) -> int:
+    return entries + max(min(entries // 8, 16), entries // 32)
+
+
+def _front(index: int) -> Any:
+    """The used part of one of a layer's two buffers, as an attribute. Setting it gives the buffers up."""
+
+    def read(layer: "GrowingLayer") -> Tensor | None:
+        return layer._set[index] if layer._room is None else layer._room[index].narrow(2, 0, layer._used)
+
+    def write(layer: "GrowingLayer", value: Tensor | None) -> None:
+        layer._leave_room()
+        layer._set = (layer._set[0], value) if index else (value, layer._set[1])
+
+    return property(read, write)
+
+
 class GrowingLayer(DynamicLayer):
     """Keys and values, [rows, heads, tokens, head_dim], at the front of buffers that have a little room to spare."""
 
-    keys: Tensor
-    values: Tensor
-    _room: tuple[Tensor, Tensor] | None = None
+    keys: Tensor = _front(0)
+    values: Tensor = _front(1)
     debts: Tensor | None = None  # in the first layer, with `hold_budget`: [rows, tokens, units], on the CPU
+    _room: tuple[Tensor, Tensor] | None = None
+    _used = 0
+    _set: tuple[Tensor | None, Tensor | None] = None, None  # keys and values while there are no buffers
+
+    @property
+    def stored(self) -> int:
+        if self._room is not None:
+            return self._used
+        return self.keys.shape[2] if self.is_initialized and self.keys.ndim == 4 else 0
+
+    def get_seq_length(self) -> int:
+        return self.stored
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        used, added = self.stored, key_states.shape[2]
         if torch.is_grad_enabled():  # autograd needs earlier steps left as they were, even for a query's gradient
-            self._room = None
+            if used:
+                self.keys, self.values = self.keys.to(key_states.dtype), self.values.to(key_states.dtype)
             return super().update(key_states, value_states)
-        used, added = self.keys.shape[2] if self.is_initialized else 0, key_states.shape[2]
-        room = self._room
-        if (
-            room is None
-            or room[0].shape[2] < used + added
-            or room[0].data_ptr() != self.keys.data_ptr()  # beam search has put other tensors in their place
-            or room[1].data_ptr() != self.values.data_ptr()
-            or len(room[0]) != len(key_states)
-            or room[0].is_inference() != torch.is_inference_mode_enabled()
-        ):
-            room = self._room = self._allocate(key_states, used, used + added)
-        room[0].narrow(2, used, added).copy_(key_states)
-        room[1].narrow(2, used, added).copy_(value_states)
-        self.keys, self.values = room[0].narrow(2, 0, used + added), room[1].narrow(2, 0, used + added)
+        keys, values = self.reserve(key_states.shape, key_states.dtype, key_states.device)
+        keys.narrow(2, used, added).copy_(key_states)
+        values.narrow(2, used, added).copy_(value_states)
+        self.advance(added)
         return self.keys, self.values
+
+    def reserve(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The whole, contiguous buffers, with room for new keys of this shape. Whoever fills it calls `advance`."""
+        room, used = self._room, self.stored
+        rows, heads, added, head_dim = shape
+        if room is not None and room[0].dtype == dtype and room[0].device == device:
+            held = room[0].shape
+            writable = torch.is_inference_mode_enabled() or not room[0].is_inference()
+            if held[2] >= used + added and (held[0], held[1], held[3]) == (rows, heads, head_dim) and writable:
+                return room
+        if used and (self.keys.shape[:2], self.keys.shape[3]) != ((rows, heads), head_dim):
+            raise MoDError(f"The cache holds keys of shape {list(self.keys.shape)}, which {list(shape)} cannot follow.")
+        size = rows, heads, _with_spare(used + added), head_dim
+        keys, values = (torch.empty(size, dtype=dtype, device=device) for _ in range(2))
+        if used:
+            keys[:, :, :used], values[:, :, :used] = self.keys, self.values
+        self._room, self._used, self._set = (keys, values), used, (None, None)
+        self.device, self.is_initialized = device, True
+        return keys, values
+
+    def advance(self, added: int) -> None:
+        self._used += added
+
+    def _leave_room(self) -> None:
+        self._set, self._room = (self.keys, self.values), None
 
     def __copy__(self) -> "GrowingLayer":
         twin = object.__new__(type(self))
-        twin.__dict__ = self.__dict__ | {"_room": None}  # two layers must not write into one buffer
+        twin.__dict__ = dict(self.__dict__)
+        twin._leave_room()  # two layers must not write into one buffer
         return twin
-
-    def _allocate(self, like: Tensor, used: int, needed: int) -> tuple[Tensor, Tensor]:
-        shape = *like.shape[:2], needed + max(min(needed // 8, 16), needed // 32), like.shape[3]
-        keys, values = like.new_empty(shape), like.new_empty(shape)
-        if used:
-            keys[:, :, :used], values[:, :, :used] = self.keys, self.values
-        self.device, self.is_initialized = like.device, True
-        return keys, values
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -67,7 +106,10 @@ class GrowingLayer(DynamicLayer):
             self.debts = self.debts[:, : self.get_seq_length()]
 
     def _crop(self, tokens_to_remove: int) -> None:
-        super().crop(tokens_to_remove)
+        if self._room is None or tokens_to_remove > 0:
+            super().crop(tokens_to_remove)
+        else:
+            self._used = max(0, self._used + int(tokens_to_remove))
 
     def batch_select_indices(self, indices: Tensor) -> None:
         indices = torch.as_tensor(indices)
@@ -78,7 +120,7 @@ class GrowingLayer(DynamicLayer):
     def _select(self, indices: Tensor) -> None:
         if self.is_initialized:
             indices = indices.to(self.keys.device)
-            self.keys, self.values, self._room = self.keys[indices], self.values[indices], None
+            self.keys, self.values = self.keys[indices], self.values[indices]
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self._repeat(repeats)
@@ -89,7 +131,7 @@ class GrowingLayer(DynamicLayer):
         super().batch_repeat_interleave(repeats)
 
     def reset(self) -> None:
-        self._room = self.debts = None
+        self.debts = None
         super().reset()
 
 
@@ -110,15 +152,11 @@ class RaggedLayer(GrowingLayer):
             new.view(-1)[tokens.cells] = torch.arange(end - tokens.count, end, dtype=torch.int32, device=keys.device)
         self.entries = new if self.entries is None else torch.cat([self.entries, new], 1)
 
-    def append_one(self, key: Tensor | None, value: Tensor | None) -> None:
-        """`append` for one token of one row: [1, heads, 1, head_dim], or None if it was skipped."""
-        assert self.entries is not None
-        entry = -1 if key is None or value is None else super().update(key, value)[0].shape[2] - 1
-        self.entries = torch.constant_pad_nd(self.entries, (0, 1), entry)
-
-    def stored_among_last(self, tokens: int) -> int:
-        assert self.entries is not None
-        return int((self.entries[:, -tokens:] >= 0).sum())
+    def trim(self) -> None:
+        """Give back room that was reserved for tokens which then skipped the layer."""
+        if self._room is not None and self._room[0].shape[2] > _with_spare(self._used):
+            self._leave_room()
+            self.reserve((1, self.keys.shape[1], 0, self.keys.shape[3]), self.keys.dtype, self.keys.device)
 
     def read(self, rows: Tensor | None, column_order: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Keys and values of these rows, [rows, heads, longest, head_dim], and their order (-1 in an empty slot)."""
@@ -139,7 +177,7 @@ class RaggedLayer(GrowingLayer):
         live, renumbered = entries[stored].unique(return_inverse=True)
         self.entries = entries.masked_scatter(stored, renumbered.to(entries.dtype))
         if self.is_initialized and len(live) < self.keys.shape[2]:
-            self.keys, self.values, self._room = self.keys[:, :, live], self.values[:, :, live], None
+            self.keys, self.values = self.keys[:, :, live], self.values[:, :, live]
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         raise MoDError("This cache holds only the tokens that a routed model kept. A dense model cannot continue it.")

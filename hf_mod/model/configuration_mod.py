@@ -9,7 +9,7 @@ from typing import Any
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
-from .errors import MoDError
+from .errors import MoDError, check_choice
 from .families import Shape, check_backbone
 from .flops import Costs, Unit
 
@@ -171,9 +171,7 @@ class MoDConfig(PreTrainedConfig):
 
     def _check_routing(self) -> None:
         for name, choices in _CHOICES.items():
-            if getattr(self, name) not in choices:
-                *others, last = map(repr, choices)
-                raise MoDError(f"{name} must be {', '.join(others)} or {last}, not {getattr(self, name)!r}.")
+            check_choice(name, getattr(self, name), choices)
         if sorted(map(str, self.units)) not in (["attention"], ["mlp"], ["attention", "mlp"], ["block"], ["experts"]):
             raise MoDError(
                 f'units must be "attention", "mlp", both, or "block" or "experts" alone, not {self.units!r}.'

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .products import is_stock, linear
+from .modules import is_stock
 from .routers import Route
 
 EXPERT_WEIGHTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]  # each [experts, outputs, inputs]
@@ -71,15 +72,15 @@ def mix_experts(block: Any, picks: Picks, real: Tensor | None = None) -> Tensor:
 
 def _grouped(experts: Any, inputs: Tensor, chosen: Tensor) -> Tensor:
     """Each row through its expert, with the rows sorted by expert. Unlike the stock grouped product, this takes any
-    dtype and width, and the fastest CPU kernel."""
+    dtype and width."""
     used, counts = (part.tolist() for part in chosen.unique_consecutive(return_counts=True))
     widen, narrow = experts.gate_up_proj, experts.down_proj
     if widen.requires_grad and torch.is_grad_enabled():  # indexing would make a whole gradient for each expert
         widen, narrow = widen.unbind(), narrow.unbind()
     outputs = []
     for expert, rows in zip(used, inputs.split(counts), strict=True):
-        gate, up = linear(rows, widen[expert], None).chunk(2, -1)
-        outputs.append(linear(experts.act_fn(gate) * up, narrow[expert], None))
+        gate, up = F.linear(rows, widen[expert]).chunk(2, -1)
+        outputs.append(F.linear(experts.act_fn(gate) * up, narrow[expert]))
     return torch.cat(outputs)
 
 

@@ -25,8 +25,8 @@ class RoutedGenerationMixin(GenerationMixin):
             model_kwargs["cache"] = prepare_cache(self.config, None)
 
     def _get_candidate_generator(self, *args: Any, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
-        """`budget` is the target's. A draft keeps its own."""
-        for_draft = {name: value for name, value in model_kwargs.items() if name != "budget"}
+        """`budget`, `engine` and `trace` are the target's. A draft keeps its own."""
+        for_draft = {name: value for name, value in model_kwargs.items() if name not in ("budget", "engine", "trace")}
         return super()._get_candidate_generator(*args, model_kwargs=for_draft, **kwargs)
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
@@ -44,6 +44,7 @@ class RoutedGenerationMixin(GenerationMixin):
             if has_whole_text and 0 < before <= rope["original_max_position_embeddings"] < after:
                 cache.reset()
                 next_sequence_length = None
-        return super().prepare_inputs_for_generation(
+        inputs = super().prepare_inputs_for_generation(
             input_ids, next_sequence_length=next_sequence_length, inputs_embeds=inputs_embeds, **kwargs
         )
+        return inputs | {"unrounded_logits": True}

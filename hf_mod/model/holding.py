@@ -6,6 +6,8 @@ through the model one unit at a time. Each unit raises its threshold in proporti
 correct is left to the next.
 """
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 from transformers import Cache
@@ -14,9 +16,59 @@ from .batch import Batch
 from .budgets import Setting
 from .flops import Costs, Unit
 
-# The debt that raises a threshold by one spread of its scores, as a share of a dense pass over the budget's context.
-# With less, the budget is held more tightly. But a text's first tokens are the worst to skip, and they need the credit.
+# A threshold rises by debt / (SLACK * the FLOPs of a dense pass over the budget's context), in standard deviations of
+# its scores. With less, the budget is held more tightly. But skipping harms a text's first tokens the most,
+# and they need room to overspend.
 SLACK = 1 / 80
+
+
+class Terms(NamedTuple):
+    """What one unit plans to spend, in FLOPs."""
+
+    capacity: float
+    price: float  # of running its projections, over skipping them
+    per_key: float
+    slack: float
+    drops_kv: bool
+
+
+def spend(
+    terms: Terms,
+    opening: Any,
+    cached: Any,
+    count: int,
+    margins: Any,
+    first: Any,
+    rows: Any,
+    in_sight: Any,
+    all_keys: Any,
+    excess: Any,
+    keeps: Any,
+    debts: Any,
+) -> None:
+    """Take `count` tokens through one unit's account: fill `keeps` and `debts`, and add to `excess`.
+
+    `opening` and `cached` have an entry for each row, and the others for each token. An engine compiles this very
+    function, so it uses nothing but indexing and arithmetic.
+    """
+    debt, stored, current = 0.0, 0, -1
+    for at in range(count):
+        if first[at]:
+            debt, stored = 0.0, 0
+        elif rows[at] != current:
+            debt, stored = opening[rows[at]], cached[rows[at]]
+        current = rows[at]
+        debt += excess[at]
+        keep = 1 if first[at] or margins[at] * terms.slack > debt else 0
+        spent = (keep - terms.capacity) * terms.price
+        if terms.drops_kv:  # a sliding window is taken to hold its share of the stored keys
+            stored += keep
+            spent += (keep * stored / all_keys[at] - terms.capacity**2) * terms.per_key * in_sight[at]
+        else:
+            spent += (keep - terms.capacity) * terms.per_key * in_sight[at]
+        debt += spent
+        excess[at] += spent
+        keeps[at], debts[at] = keep == 1, debt
 
 
 class Hold:
@@ -56,36 +108,24 @@ class Hold:
         debts = self.ledger.debts_up_to(batch.past, batch.rows, len(units))[torch.arange(batch.rows), last]
         return dict(zip(units, debts.T.tolist(), strict=True))
 
-    def _cached(self, unit: Unit) -> list[int] | None:
-        """How many keys each row has stored in a layer that drops them."""
-        if self.cache is None or not self.batch.past:
-            return None
+    def cached(self, unit: Unit) -> list[int]:
+        """How many keys each row has stored, if the unit's layer drops them."""
+        if self.cache is None or not self.batch.past or self.costs.keep_kv or not unit.attends:
+            return [0] * self.batch.rows
         return (self.cache.layers[unit.layer].entries >= 0).sum(1).tolist()
+
+    def terms(self, unit: Unit) -> Terms:
+        costs = self.costs
+        price = costs.projections(unit, 1.0) - costs.projections(unit, 0.0)
+        per_key, slack = costs.per_key * unit.attends, SLACK * costs.context * costs.dense
+        return Terms(self.settings[unit].capacity, price, per_key, slack, unit.attends and not costs.keep_kv)
 
     def choose(self, unit: Unit, margins: list[float]) -> list[bool]:
         """Which tokens run the unit, given how far their scores are above its threshold."""
-        costs, capacity, excess = self.costs, self.settings[unit].capacity, self.excess
-        price = costs.projections(unit, 1.0) - costs.projections(unit, 0.0)
-        per_key = costs.per_key if unit.attends else 0
-        dropping = bool(per_key) and not costs.keep_kv
-        slack, opening = SLACK * costs.context * costs.dense, self.opening[unit]
-        in_sight, cached = self.keys[costs.shape.windows[unit.layer]], self._cached(unit) if dropping else None
-        keeps, debts, debt, stored, current = [], self.debts.setdefault(unit, []), 0.0, 0, -1
-        for at, (margin, first, row) in enumerate(zip(margins, self.first, self.rows, strict=True)):
-            if first or row != current:
-                debt, stored, current = 0.0 if first else opening[row], 0 if first or not cached else cached[row], row
-            debt += excess[at]
-            keep = first or margin * slack > debt
-            spent = (keep - capacity) * price
-            if dropping:  # a sliding window is taken to hold its share of the stored keys
-                stored += keep
-                spent += (keep * stored / self.keys[None][at] - capacity**2) * per_key * in_sight[at]
-            else:
-                spent += (keep - capacity) * per_key * in_sight[at]
-            debt += spent
-            excess[at] += spent
-            keeps.append(keep)
-            debts.append(debt)
+        count, in_sight = len(margins), self.keys[self.costs.shape.windows[unit.layer]]
+        keeps, self.debts[unit] = [False] * count, [0.0] * count
+        tokens = count, margins, self.first, self.rows, in_sight, self.keys[None], self.excess
+        spend(self.terms(unit), self.opening[unit], self.cached(unit), *tokens, keeps, self.debts[unit])
         return keeps
 
     def keep(self, unit: Unit, margin: Tensor) -> Tensor:

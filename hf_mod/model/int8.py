@@ -1,38 +1,15 @@
-"""Layers with 8-bit weights, on the FBGEMM kernel that PyTorch ships for 8-bit embedding bags.
+"""Layers with 8-bit weights. Here they are unpacked for each product; an engine reads them as they are stored."""
 
-A matrix-vector product is a weighted sum of the matrix's columns, which is what an embedding bag computes. Unlike the
-int8 matrix kernels, this one takes float32 activations, and keeps up with memory.
-"""
-
-from collections.abc import Callable
-from functools import lru_cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .errors import MoDError
-from .products import linear
 
 GROUP = 64  # outputs that share a scale and an offset, for each input
-KERNEL_ROWS = 6  # with more tokens than this, it is faster to unpack the weights for a float product
 UNPACKED_AT_ONCE = 1 << 22  # weights
-_kernel: Any = getattr(torch.ops.quantized, "embedding_bag_byte_rowwise_offsets", None)
-
-
-@lru_cache(64)
-def _bags(groups: int, inputs: int, rows: int) -> tuple[Tensor, Tensor]:
-    """A bag for each token and group, that holds all of the group's inputs."""
-    with torch.inference_mode(False):
-        every = torch.arange(groups * inputs, dtype=torch.int32)
-        return every.repeat(rows), torch.arange(0, rows * len(every) + 1, inputs, dtype=torch.int32)
-
-
-def _summing(packed: Tensor, repeated: Tensor) -> Callable[[], Tensor]:
-    """`repeated` is [tokens, groups, inputs]. The function gives [tokens * groups, GROUP]."""
-    rows, groups, inputs = repeated.shape
-    bags = _bags(groups, inputs, rows)
-    return partial(_kernel.default, packed.flatten(0, 1), *bags, False, 0, False, repeated.view(-1), None, True)
 
 
 def _fields(packed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -58,13 +35,8 @@ class Int8Linear(nn.Module):
         self.bias = None if bias is None else nn.Buffer(bias.detach().clone())
 
     def forward(self, x: Tensor) -> Tensor:
-        flat, (groups, inputs, _) = x.flatten(0, -2), self.packed.shape
-        if _kernel is not None and x.is_cpu and 0 < len(flat) <= KERNEL_ROWS and not x.requires_grad:
-            y = _summing(self.packed, flat.float()[:, None].repeat(1, groups, 1))().view(len(flat), -1)
-        else:
-            size = max(1, UNPACKED_AT_ONCE // (GROUP * inputs))
-            parts = [linear(flat, self._unpack(part).to(x.dtype), None) for part in self.packed.split(size)]
-            y = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        flat, size = x.flatten(0, -2), max(1, UNPACKED_AT_ONCE // (GROUP * self.packed.shape[1]))
+        y = torch.cat([F.linear(flat, self._unpack(part).to(x.dtype)) for part in self.packed.split(size)], 1)
         y = y[:, : self.outputs]
         return (y if self.bias is None else y + self.bias).to(x.dtype).unflatten(0, x.shape[:-1])
 
@@ -73,24 +45,6 @@ class Int8Linear(nn.Module):
         codes, scales, offsets = _fields(packed.transpose(0, 1))
         weight = codes.to(torch.float32, memory_format=torch.contiguous_format)
         return weight.mul_(scales).add_(offsets).flatten(1).t()
-
-    def bind_vectors(self, x: Tensor, y: Tensor, outputs: slice) -> Callable[[], Any]:
-        """For the lean step: a function that sets `y` to `self(x)[outputs]`."""
-        start, end, _ = outputs.indices(self.outputs)
-        if _kernel is None or start % GROUP or end % GROUP:
-            return lambda: y.copy_(self(x[None])[0, outputs])
-        packed = self.packed[start // GROUP : end // GROUP]
-        repeated, out = torch.empty(1, *packed.shape[:2], dtype=torch.float32), y.view(-1, GROUP)
-        summed, bias = _summing(packed, repeated), None if self.bias is None else self.bias[outputs].view(-1, GROUP)
-
-        def product() -> None:
-            repeated.copy_(x)
-            if bias is None:
-                out.copy_(summed())
-            else:
-                torch.add(summed(), bias, out=out)
-
-        return product
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         raise MoDError("A quantised model cannot be saved. Save the original, and quantise it after loading.")

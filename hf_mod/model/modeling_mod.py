@@ -1,8 +1,6 @@
 """`MoDModel` and `MoDForCausalLM`: a stock backbone, run unit by unit behind routers."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -15,23 +13,23 @@ from transformers.utils.deprecation import deprecate_kwarg
 from .batch import Batch
 from .budgets import BudgetTable, Setting, even_capacities, normal_threshold
 from .cache import prepare_cache
+from .choice import PLAIN, candidate, check_engine, choose, forget
 from .configuration_mod import MoDConfig
+from .engine import Engine, Request
 from .errors import MoDError
 from .experts import warn_if_unadapted
 from .families import family_named
 from .flops import Costs, Unit
 from .generation import RoutedGenerationMixin
-from .holding import Hold
-from .losses import IGNORED, balancing_loss, budget_loss, insist_on, membership_loss, next_token_labels
+from .losses import IGNORED, insist_on, next_token_labels
+from .modules import call, look_up, project
 from .outputs import MoDCausalLMOutput, MoDModelOutput
-from .products import call, project
+from .passes import make_request, run_pass
 from .pushing import PushingMixin
-from .report import RoutingReport, make_report
 from .routers import Affine, Route
 from .selection import Decision
-from .step import forget, lean_step
 from .stock import StockLayer
-from .units import Stage
+from .trace import Trace
 
 
 class MoDPreTrainedModel(PreTrainedModel):
@@ -44,11 +42,14 @@ class MoDPreTrainedModel(PreTrainedModel):
     _keep_in_fp32_modules_strict = ["routes", "budget_table"]
 
     @classmethod
-    def from_pretrained(cls, *args: Any, use_kernels: bool | None = False, **kwargs: Any) -> Any:
+    def from_pretrained(cls, *args: Any, use_kernels: bool | None = False, engine: str = "auto", **kwargs: Any) -> Any:
         """Hub kernels are off unless asked for. A routed pass has its own RoPE and norms, and would not use them."""
+        check_engine(engine)
         loaded = super().from_pretrained(*args, use_kernels=use_kernels, **kwargs)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        model.set_engine(engine)
         # A mapped file leaves small tensors unaligned, and some kernels then round differently than before the save.
-        for module in (loaded[0] if isinstance(loaded, tuple) else loaded).modules():
+        for module in model.modules():
             for parameter in module.parameters() if isinstance(module, Affine) else ():
                 parameter.data = parameter.data.clone()
         return loaded
@@ -83,6 +84,11 @@ class MoDPreTrainedModel(PreTrainedModel):
         self.config.check_budget(budget)
         self.config.budget = None if budget is None else float(budget)
 
+    def set_engine(self, engine: str) -> None:
+        """Run on this engine from now on: "auto", "torch", "cpu" or "cuda". It is not saved with a checkpoint."""
+        check_engine(engine)
+        self.base_model.engine = engine
+
     def set_capacity(self, capacity: float | Sequence[float]) -> None:
         """Let this share of the tokens through each router of a top-k model, from now on and in place of any budget.
 
@@ -94,6 +100,8 @@ class MoDPreTrainedModel(PreTrainedModel):
 class MoDModel(MoDPreTrainedModel):
     """The routed decoder, without a head."""
 
+    engine = "auto"
+
     def __init__(self, config: MoDConfig) -> None:
         config.check()
         super().__init__(config)
@@ -103,6 +111,8 @@ class MoDModel(MoDPreTrainedModel):
         self.family = family_named(config.text_config.model_type)
         self.costs = Costs(config)
         self.gradient_checkpointing = False
+        kinds = "block", "attention", "mlp", "experts"
+        self._possible_units = [[Unit(layer, kind) for kind in kinds] for layer in range(config.num_hidden_layers)]
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Module:
@@ -123,178 +133,98 @@ class MoDModel(MoDPreTrainedModel):
         **kwargs: Any,
     ) -> MoDModelOutput:
         """Takes the arguments of `MoDForCausalLM.forward`, less `labels` and `logits_to_keep`."""
-        x, batch = self._enter(input_ids, inputs_embeds, attention_mask, position_ids, cache, kwargs)
-        output = self._decode(x, batch, cache, **kwargs)
+        batch = self.batch(input_ids, attention_mask, position_ids, cache, inputs_embeds, kwargs.get("token_type_ids"))
+        output = self.decode(batch, cache, **kwargs)
+        output.last_hidden_state = self.rounded(output.last_hidden_state)
         if output.routing_loss is not None:
             output.routing_loss = output.routing_loss.mean()
             if self.config.routing_loss_weight:  # trainers that bring their own head call this, and know of no loss
                 insist_on(output.routing_loss, output.last_hidden_state)
         return output
 
-    def _enter(
+    def batch(
         self,
         input_ids: Tensor | None,
-        embeds: Tensor | None,
-        mask: Tensor | None,
-        positions: Tensor | None,
-        cache: Cache | None,
-        kwargs: dict[str, Any],
-    ) -> tuple[Tensor, Batch]:
-        """The residual stream at the first layer, [tokens, width], and where those tokens stand."""
+        mask: Tensor | None = None,
+        positions: Tensor | None = None,
+        cache: Cache | None = None,
+        embeds: Tensor | None = None,
+        token_types: Tensor | None = None,
+    ) -> Batch:
+        """The inputs of a pass, checked."""
         if (input_ids is None) == (embeds is None):
             raise MoDError("Pass either input_ids or inputs_embeds.")
-        embeds = self.get_input_embeddings()(input_ids) if embeds is None else embeds
-        if embeds.ndim != 3 or 0 in embeds.shape:
-            raise MoDError(f"The input must be [sequences, tokens] and not empty. It is {list(embeds.shape[:-1])}.")
+        given: Any = input_ids if embeds is None else embeds
+        shape = given.shape if embeds is None else given.shape[:-1]
+        if len(shape) != 2 or 0 in shape:
+            raise MoDError(f"The input must be [sequences, tokens] and not empty. It is {list(shape)}.")
         past = 0 if cache is None else prepare_cache(self.config, cache).get_seq_length()
-        batch = Batch(embeds.shape[0], embeds.shape[1], past, mask, positions, embeds.device)
-        if self.config.random_routing and input_ids is not None:
-            batch.ids = batch.flatten(input_ids).to(embeds.device)
-        x, family, backbone = batch.flatten(embeds), self.family, self.backbone
-        if family.learned_positions:
+        batch = Batch(shape[0], shape[1], past, mask, positions, given.device)
+        batch.ids, batch.embeds, batch.token_types = input_ids, embeds, token_types
+        if self.family.learned_positions:
             limit = self.config.text_config.max_position_embeddings
             if past + batch.length > limit and int(batch.positions.max()) >= limit:
                 raise MoDError(f"The text is longer than the {limit} tokens that this model has positions for.")
-            x = x + getattr(backbone, family.learned_positions)(batch.positions).to(x.device)
-            if (token_types := kwargs.get("token_type_ids")) is not None:
-                x = x + self.get_input_embeddings()(batch.flatten(token_types))
+        return batch
+
+    def embed(self, batch: Batch, dtype: torch.dtype | None = None) -> Tensor:
+        """The residual stream at the first layer, [tokens, width], in `dtype` or the model's. Sets `batch.rotary`."""
+        family, backbone = self.family, self.backbone
+        x = look_up(self.get_input_embeddings(), batch.ids, dtype) if batch.embeds is None else batch.embeds
+        x = batch.flatten(x).to(batch.order.device, dtype)
+        if family.learned_positions:
+            x = x + look_up(getattr(backbone, family.learned_positions), batch.positions[None], dtype)[0]
+            if batch.token_types is not None:
+                x = x + batch.flatten(look_up(self.get_input_embeddings(), batch.token_types, dtype))
         elif len(x):  # a chunk of a prompt can be all padding
             for kind in sorted(set(backbone.config.layer_types)) if family.rotary_per_layer_type else [None]:
                 cos, sin = backbone.rotary_emb(x, batch.positions[None], *([kind] if kind else []))
                 first, second = sin[0, :, None].to(x.device).chunk(2, -1)
                 batch.rotary[kind] = cos[0, :, None].to(x.device), torch.cat([-first, second], -1)
-        return getattr(backbone, family.embedding_dropout)(x) if family.embedding_dropout else x, batch
+        return getattr(backbone, family.embedding_dropout)(x) if family.embedding_dropout else x
 
-    def _leave(self, x: Tensor, batch: Batch) -> Tensor:
-        return batch.unflatten(call(getattr(self.backbone, self.family.final_norm), x))
+    def final_norm(self, x: Tensor) -> Tensor:
+        return call(getattr(self.backbone, self.family.final_norm), x)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        forget(self)
-        return super()._apply(*args, **kwargs)
+    def rounded(self, x: Any) -> Any:
+        """An engine's float32 result in the backbone's dtype, as the plain path would give it."""
+        dtype = next(getattr(self.backbone, self.family.final_norm).parameters()).dtype
+        return x if torch.is_grad_enabled() or torch.is_autocast_enabled(x.device.type) else x.to(dtype)
 
-    def _layers(self) -> list[StockLayer]:
+    def stock_layers(self) -> list[StockLayer]:
         modules = getattr(self.backbone, self.family.layers)
         return [StockLayer(module, index, self.family, self.costs.shape) for index, module in enumerate(modules)]
 
-    def _settings(self, budget: float | None, topk: bool = False) -> dict[Unit, Setting]:
-        """The units that are routed at this budget."""
+    def settings(self, budget: float | None, topk: bool = False) -> dict[Unit, Setting]:
+        """The capacity and threshold of each unit that is routed at this budget."""
         if budget == 1:
             return {}
         pairs = zip(self.costs.units, self.budget_table(self.config, budget, topk), strict=True)
         return {unit: setting for unit, setting in pairs if setting is not None}
 
-    def _units(self, routed: Any) -> Iterator[Unit]:
+    def units(self, routed: Container[Unit]) -> list[Unit]:
         """Every unit in turn. A block that is not among the `routed` runs as its two halves."""
-        for index in range(len(self.costs.shape.windows)):
-            second = "experts" if (index, "experts") in routed else "mlp"
-            kinds = ("block",) if (index, "block") in routed else ("attention", second)
-            yield from (Unit(index, kind) for kind in kinds)
+        units = []
+        for block, attention, mlp, experts in self._possible_units:
+            units += [block] if block in routed else [attention, experts if experts in routed else mlp]
+        return units
 
-    def _decode(
-        self,
-        x: Tensor,
-        batch: Batch,
-        cache: Cache | None,
-        use_cache: bool | None = None,
-        budget: float | None = None,
-        routing: str | None = None,
-        output_routing: bool | None = None,
-        output_hidden_states: bool | None = None,
-        output_attentions: bool | None = None,
-        output_router_logits: bool | None = None,
-        **unused: Any,
-    ) -> MoDModelOutput:
-        """The layers and the last norm. `routing_loss` comes back per token."""
-        config = self.config
-        if output_attentions:
-            raise MoDError("A routed model has no full attention maps. Use output_routing=True to see what ran.")
-        if routing not in (None, "causal", "topk"):
-            raise MoDError(f'routing must be "causal" or "topk", not {routing!r}.')
-        if routing == "topk" and cache is not None:
-            raise MoDError("Top-k routing looks at later tokens, so it cannot decode with a cache.")
-        if routing == "topk" and config.units == ["experts"]:
-            raise MoDError("With no-op experts each token picks for itself, so there is no top-k over a sequence.")
-        budget = config.budget if budget is None else budget
-        config.check_budget(budget)
-        learning = self.training and cache is None
-        topk = routing == "topk" or (routing is None and learning and config.selection == "topk")
-        masked = learning and not topk and config.selection == "threshold"
-        if cache is None and not (learning or topk) and (config.use_cache if use_cache is None else use_cache):
-            cache = prepare_cache(config, None)
+    def run_unit(self, unit: Unit, x: Tensor, batch: Batch, setting: Setting | None) -> tuple[Tensor, Decision | None]:
+        """The stream `x` after one unit, with causal routing or for None dense. `batch` has been embedded."""
+        request = Request(batch, [unit], {} if setting is None else {unit: setting}, stream=x)
+        result = choose(self.engine, self, request).engine.run(self, request)
+        return result.hidden.to(x.dtype), result.decisions().get(unit)
 
-        settings = self._settings(budget, topk)
-        hold = None
-        if config.hold_budget and settings and not (learning or topk):
-            hold = Hold(self.costs, settings, config.target_budget(budget), batch, cache)
-        wants_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
-        states: list[Tensor] | None = [] if wants_states else None
-        if output_router_logits is None:
-            output_router_logits = getattr(config.text_config, "output_router_logits", False)
-        if (
-            states is None
-            and not (output_routing or output_router_logits)
-            and (step := lean_step(self, x, batch)) is not None
-        ):
-            x = step(x, batch, cache, self._units(settings), settings, hold)
-            return MoDModelOutput(self._leave(x, batch), cache)
+    def decode(self, batch: Batch, cache: Cache | None = None, **options: Any) -> MoDModelOutput:
+        """The layers and the last norm, with the options of `passes.make_request` and `passes.run_pass`.
 
-        layers, in_place = self._layers(), states is None and not torch.is_grad_enabled()
-        x = x.clone() if in_place else x  # it may be the caller's inputs_embeds
-        decisions: dict[Unit, Decision] = {}
-        router_logits: list[Tensor] | None = [] if learning or output_router_logits else None
-        for unit in self._units(settings):
-            if states is not None and unit.attends:
-                states.append(batch.unflatten(x))
-            store = None if cache is None else cache.layers[unit.layer]
-            rule = None if hold is None else partial(hold.keep, unit)
-            stage = Stage(config, layers[unit.layer], unit.kind, batch, store, in_place, rule, router_logits)
-            run = partial(self._run, stage, unit, settings.get(unit), masked, topk)
-            replay = self.gradient_checkpointing and learning and torch.is_grad_enabled()
-            replay = replay and stage.layer.module.gradient_checkpointing  # off in some layers with every_n_layers
-            x, logits, *decision = self._gradient_checkpointing_func(run, x) if replay else run(x)
-            if logits is not None and router_logits is not None:
-                router_logits.append(logits)
-            if decision:
-                decisions[unit] = Decision(*decision)
-        if hold is not None:
-            hold.close()
-        hidden = self._leave(x, batch)
+        Unlike `forward`, it gives `routing_loss` for each token, and an engine's float32 is not rounded.
+        """
+        return run_pass(self, make_request(self, batch, cache, **options), **options)[0]
 
-        report = make_report(self.costs, layers, batch, decisions, cache) if output_routing or masked else None
-        return MoDModelOutput(
-            last_hidden_state=hidden,
-            cache=cache,
-            hidden_states=None if states is None else (*states, hidden),
-            routing_loss=self._routing_loss(batch, decisions, report, budget, topk) if learning else None,
-            routing=report if output_routing else None,
-            aux_loss=balancing_loss(self.backbone, router_logits) if router_logits else None,
-            router_logits=tuple(router_logits) if router_logits and output_router_logits else None,
-        )
-
-    def _run(self, stage: Stage, unit: Unit, setting: Setting | None, masked: bool, topk: bool, x: Tensor) -> Any:
-        """The new stream, the experts' logits or None, and any decision: flat, as gradient checkpointing needs."""
-        stage = stage if stage.router_logits is None else replace(stage, router_logits=[])
-        decision: tuple[Tensor, ...] = ()
-        if setting is None:
-            x = stage.dense(x)
-        else:
-            x, decision = stage.routed(x, self.routes[unit.name], setting, topk, masked)
-        return x, stage.router_logits[0] if stage.router_logits else None, *decision
-
-    def _routing_loss(
-        self, batch: Batch, decisions: dict[Unit, Decision], report: RoutingReport | None, budget: Any, topk: bool
-    ) -> Tensor:
-        taught = decisions
-        if decisions and topk and not self.config.random_routing:
-            loss = membership_loss(decisions.values(), batch)
-        elif decisions and report is not None and self.config.selection == "threshold":
-            loss = budget_loss(report, batch, budget).float()
-        else:
-            loss, taught = torch.zeros_like(batch.order, dtype=torch.float32), {}
-        # DDP waits for a gradient from every parameter, also from a unit that is dense at this budget.
-        idle = (self.routes[unit.name] for unit in self.costs.units if unit not in taught)
-        nothing = sum(0 * p.flatten()[0].to(loss.device) for r in idle for p in r.parameters() if p.requires_grad)
-        return self.config.routing_loss_weight * loss + nothing
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        forget(self)
+        return super()._apply(*args, **kwargs)
 
 
 class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
@@ -327,21 +257,27 @@ class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
         budget: float | None = None,
         routing: str | None = None,
         output_routing: bool | None = None,
+        engine: str | None = None,
+        trace: Trace | None = None,
         **kwargs: Any,
     ) -> MoDCausalLMOutput:
-        """The usual arguments of a causal language model, and three more.
+        """The usual arguments of a causal language model, and five more.
 
         Args:
             budget: The budget for this call alone.
             routing: "causal", or "topk", which looks at later tokens. By default `eval()` is causal, and training
                 follows `config.selection`.
             output_routing: Whether to return scores, decisions and FLOPs as `routing`.
+            engine: The engine for this call alone.
+            trace: Takes note of the pass, at almost no cost. Given to `generate`, it notes every pass.
         """
-        x, batch = self.model._enter(input_ids, inputs_embeds, attention_mask, position_ids, cache, kwargs)
-        output = self.model._decode(x, batch, cache, use_cache, budget, routing, output_routing, **kwargs)
+        decoder, token_types = self.model, kwargs.get("token_type_ids")
+        batch = decoder.batch(input_ids, attention_mask, position_ids, cache, inputs_embeds, token_types)
+        request = make_request(decoder, batch, cache, use_cache, budget, routing, **kwargs)
+        output, ran = run_pass(decoder, request, output_routing, engine, trace, **kwargs)
         assert output.last_hidden_state is not None
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits = self._logits(output.last_hidden_state[:, kept])
+        logits = self.head(output.last_hidden_state[:, kept], ran)
 
         loss = lm_loss = None
         routing_loss = None if output.routing_loss is None else output.routing_loss.mean()
@@ -360,7 +296,7 @@ class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
                 loss = loss + (weight * output.aux_loss).to(lm_loss.device)
         return MoDCausalLMOutput(
             loss=loss,
-            logits=logits,
+            logits=logits if kwargs.get("unrounded_logits") or ran is PLAIN else decoder.rounded(logits),
             cache=output.cache,
             hidden_states=output.hidden_states,
             lm_loss=lm_loss,
@@ -370,8 +306,14 @@ class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
             router_logits=output.router_logits,
         )
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        logits = project(self.lm_head, hidden.flatten(0, -2)).unflatten(0, hidden.shape[:-1])
+    def head(self, hidden: Tensor, engine: Engine | None = None) -> Tensor:
+        """Logits for normalised hidden states. `engine` is the one that made them; by default, the model's choice."""
+        flat = hidden.flatten(0, -2)
+        engine = engine or candidate(self.model.engine, flat.device)
+        logits = None if engine is None else engine.product(self.lm_head, flat)
+        if logits is None:
+            logits = project(self.lm_head, self.model.rounded(flat))
+        logits = logits.unflatten(0, hidden.shape[:-1])
         cap = getattr(self.config.text_config, "final_logit_softcapping", None)
         return logits if cap is None else torch.tanh(logits / cap) * cap
 

@@ -3,6 +3,7 @@
 import json
 import warnings
 from contextlib import suppress
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
@@ -37,18 +38,23 @@ class PushingMixin:
         """
         model: Any = self
         if not getattr(model, "_hf_peft_config_loaded", False):  # or else only the adapter is saved
-            try:  # this file travels with checkpoints, and the package does not
-                from hf_mod.hub.in_memory import push_model
-            except ImportError:
-                warnings.warn("Without the hf-mod package, no card, recipe or licence file is pushed.", stacklevel=2)
-            else:
+            if (push_model := _package_pusher()) is not None:
                 return push_model(model, repo_id, tokenizer=tokenizer, **options)
+            warnings.warn("Without the hf-mod package, no card, recipe or licence file is pushed.", stacklevel=2)
             tokenizer = _saved_tokenizer(model, options.get("token")) if tokenizer is None else tokenizer
         commit = super().push_to_hub(repo_id, **options)  # type: ignore[misc]
         if tokenizer is not None:
             revision = commit.pr_revision or options.get("revision")
             tokenizer.push_to_hub(commit.repo_url.repo_id, token=options.get("token"), revision=revision)
         return commit
+
+
+def _package_pusher() -> Any:
+    """This file travels with checkpoints, and the package does not. Where it is installed, it offers a plug-in."""
+    for plugin in entry_points(group="hf_mod", name="push_model"):
+        with suppress(ImportError):
+            return plugin.load()
+    return None
 
 
 def _saved_tokenizer(model: Any, token: Any) -> Any:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Cache
 
 from .batch import Batch
 from .flops import Costs, Unit
@@ -28,6 +27,7 @@ class RoutingReport:
         flops: What the decoder spent, routers and bypasses included. In threshold training it has a gradient.
         projection_flops: The part of `flops` that is not attention's scores and values.
         dense_flops: What the dense decoder would have spent.
+        engine: The engine that ran the pass.
     """
 
     units: tuple[str, ...]
@@ -38,6 +38,7 @@ class RoutingReport:
     flops: Tensor
     projection_flops: Tensor
     dense_flops: Tensor
+    engine: str = "torch"
 
     @property
     def budget(self) -> float:
@@ -54,8 +55,14 @@ def _keys_seen(batch: Batch, window: int | None, stored: Tensor) -> Tensor:
 
 
 def make_report(
-    costs: Costs, layers: Sequence[StockLayer], batch: Batch, decisions: dict[Unit, Decision], cache: Cache | None
+    costs: Costs,
+    layers: Sequence[StockLayer],
+    batch: Batch,
+    decisions: dict[Unit, Decision],
+    entries: dict[int, Tensor],
+    engine: str,
 ) -> RoutingReport:
+    """`entries` has the cache's table after the pass, for each layer that drops K/V. It is empty without a cache."""
     dtype = torch.float32 if batch.order.is_mps else torch.float64
     in_sight = {w: (batch.order - batch.oldest_visible(w) + 1).to(dtype) for w in set(costs.shape.windows)}
     blocks = sum(costs.projections(Unit(index, "block")) for index in range(len(layers)))
@@ -68,12 +75,12 @@ def make_report(
         layer, decision = layers[unit.layer], decisions.get(unit)
         runs = torch.ones_like(dense) if decision is None else decision.straight_through(batch.first, dtype)
         if decision is not None:
-            whole_qkv = layer.whole_qkv and not costs.as_saved
+            whole_qkv = engine == "torch" and layer.whole_qkv and not costs.as_saved
             projections = projections + costs.projections(unit, runs, whole_qkv) - costs.projections(unit)
         if unit.attends:
             seen = in_sight[layer.window]
             if not costs.keep_kv:
-                stored = batch.unflatten(runs) if cache is None else (cache.layers[unit.layer].entries >= 0).to(runs)
+                stored = (entries[unit.layer] >= 0).to(runs) if entries else batch.unflatten(runs)
                 seen = _keys_seen(batch, layer.window, stored)
             keys = keys + runs * seen - in_sight[layer.window]
         for kept, values in zip((scores, margins), decision or (unscored, unscored), strict=False):
@@ -89,4 +96,5 @@ def make_report(
         flops=batch.unflatten(projections + keys * costs.per_key),
         projection_flops=batch.unflatten(projections),
         dense_flops=batch.unflatten(dense),
+        engine=engine,
     )

@@ -41,12 +41,24 @@ class Decision(NamedTuple):
         return gate.masked_fill(first, 1)
 
 
-def decide(route: Route, z: Tensor, batch: Batch, setting: Setting, topk: bool, rule: Rule | None = None) -> Decision:
+def wants_topk(routing: str | None, by_default: bool) -> bool:
+    """What a `routing` argument asks for."""
+    if routing not in (None, "causal", "topk"):
+        raise MoDError(f'routing must be "causal" or "topk", not {routing!r}.')
+    return by_default if routing is None else routing == "topk"
+
+
+def scores(route: Route, z: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    """Each [tokens]: the router's score, the one that top-k ranks by, and the causal one that a threshold cuts."""
     score = route.router(z)[:, 0].to(z.device)
     ranking = score if route.random_seed is None else random_scores(route.random_seed, batch).to(score)
-    causal = ranking if route.predictor is None else route.predictor(z)[:, 0].to(z.device)
+    return score, ranking, ranking if route.predictor is None else route.predictor(z)[:, 0].to(z.device)
+
+
+def decide(route: Route, z: Tensor, batch: Batch, setting: Setting, topk: bool, rule: Rule | None = None) -> Decision:
+    score, ranking, causal = scores(route, z, batch)
     margin = causal - setting.threshold
-    if topk:
+    if topk and rule is None:
         return Decision(score, margin, top_k(ranking.detach(), batch, setting.capacity))
     return Decision(score, margin, (margin > 0) | batch.first if rule is None else rule(margin))
 
@@ -57,7 +69,7 @@ def random_scores(seed: int, batch: Batch) -> Tensor:
     if batch.ids is None:
         raise MoDError("Random routing draws its scores from input_ids, so it cannot take inputs_embeds.")
     bits: Any = seed + 1
-    for part in (0, batch.positions, batch.ids, 0, 0):
+    for part in (0, batch.positions, batch.flatten(batch.ids), 0, 0):
         bits = ((bits ^ (bits >> 16)) + part) * 0x45D9F3B & 0xFFFFFFFF
     return torch.special.ndtri(((bits >> 9) + 0.5) / 2**23)
 

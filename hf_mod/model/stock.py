@@ -11,7 +11,7 @@ from transformers.activations import NewGELUActivation, SiLUActivation
 
 from .experts import mix_experts, pick_experts
 from .families import Family, Shape
-from .products import call, is_stock, linear, plain_weights, project
+from .modules import call, is_stock, plain_weights, project
 from .routers import full_precision
 
 
@@ -62,8 +62,8 @@ class StockLayer:
             q = q if asking is None else q.index_select(0, asking)
         else:
             weight, bias = weights
-            q = linear(h.index_select(0, asking), weight[:query_width], None if bias is None else bias[:query_width])
-            k, v = linear(h, weight[query_width:], None if bias is None else bias[query_width:]).chunk(2, -1)
+            q = F.linear(h.index_select(0, asking), weight[:query_width], None if bias is None else bias[:query_width])
+            k, v = F.linear(h, weight[query_width:], None if bias is None else bias[query_width:]).chunk(2, -1)
         q = q.unflatten(-1, (shape.heads, shape.head_dim))
         k, v = k.unflatten(-1, (shape.kv_heads, shape.head_dim)), v.unflatten(-1, (shape.kv_heads, shape.head_dim))
         return self.condition(q, "q_norm"), self.condition(k, "k_norm"), self.condition(v)
@@ -75,6 +75,15 @@ class StockLayer:
             heads = call(getattr(self.attention, norm), heads.flatten(1) if together else heads).view_as(heads)
         limit = self.attention.config.clip_qkv if self.family.clip_qkv else None
         return heads if limit is None else heads.clamp(-limit, limit)
+
+    @property
+    def rotary_kind(self) -> str | None:
+        """Which of `Batch.rotary` this layer uses, if `rotates`."""
+        return self.attention.layer_type if self.family.rotary_per_layer_type else None
+
+    @property
+    def rotates(self) -> bool:
+        return not self.family.learned_positions and bool(getattr(self.attention, "use_rope", True))
 
     def attention_output(self, mixed: Tensor) -> Tensor:
         return self._after(self.family.after_attention, project(getattr(self.attention, self.family.output), mixed))

@@ -1,4 +1,4 @@
-"""Noticing, in some tens of microseconds, that modules are no longer as they were."""
+"""Noticing, quickly enough for every decode step, that modules are no longer as they were."""
 
 from itertools import repeat
 from operator import contains, is_
@@ -13,10 +13,11 @@ class Watch:
     A weight that changes in place does not count: views of it stay true.
     """
 
-    def __init__(self, roots: list[nn.Module]) -> None:
+    def __init__(self, roots: list[nn.Module], with_dropout: nn.Module) -> None:
         self._roots = roots
         modules = [module for root in roots for module in root.modules()]
         self._attributes = [vars(module) for module in modules]
+        self._noisy = [vars(module) for module in with_dropout.modules()]
         self._hooks = [hooks for m in modules for hooks in (m._forward_hooks, m._forward_pre_hooks)]
         slots = [(held, name) for m in modules for held in (m._modules, m._parameters, m._buffers) for name in held]
         self._holders, self._names = [held for held, _ in slots], [name for _, name in slots]
@@ -31,11 +32,12 @@ class Watch:
             and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
         )
 
-    def intercepted(self) -> bool:
-        """Whether a hook, a replaced `forward` or dropout needs the modules themselves to be called."""
-        return (
-            any(self._hooks)
-            or any(map(contains, self._attributes, repeat("forward")))
-            or any(map(dict.get, self._attributes, repeat("training")))
-            or bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
-        )
+    def interception(self) -> str | None:
+        """Why the modules themselves have to be called, if they do."""
+        if any(self._hooks):
+            return "a module has a hook"
+        if any(map(contains, self._attributes, repeat("forward"))):
+            return "a module's forward has been replaced, as offloading does"
+        if any(map(dict.get, self._noisy, repeat("training"))):
+            return "the backbone is in training mode (call model.eval())"
+        return None

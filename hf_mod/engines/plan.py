@@ -1,0 +1,289 @@
+"""The model lowered once, for any engine: views of its weights, and the few facts that tell families apart.
+
+A plan holds no module and no copy. So a change in place takes effect at once, and `Watch` notices the rest.
+"""
+
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from hf_mod.engines.watch import Watch
+from hf_mod.model.engine import Request
+from hf_mod.model.families import Shape
+from hf_mod.model.flops import Unit
+from hf_mod.model.int8 import Int8Linear
+from hf_mod.model.modules import is_stock, plain_weights
+from hf_mod.model.routers import Affine, Bypass, Predictor, Route
+from hf_mod.model.stock import StockLayer
+
+FLOATS = torch.float32, torch.bfloat16, torch.float16
+ACTIVATIONS = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+    "FastGELUActivation": "gelu_tanh",
+    "ReLU": "relu",
+}
+
+
+class UnsupportedError(Exception):
+    """Its text completes "The engine cannot run this: "."""
+
+
+class Matrix(NamedTuple):
+    """Outputs `first` to `first + outputs` of a linear layer. A fused projection makes several of these."""
+
+    weight: Tensor  # the whole layer's: [outputs, inputs] with one stride of 1, or `Int8Linear.packed`
+    bias: Tensor | None  # the whole layer's
+    first: int
+    outputs: int
+
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def is_int8(self) -> bool:
+        return self.weight.dtype == torch.uint8
+
+    def split(self, *sizes: int) -> list["Matrix"]:
+        return [self._replace(first=self.first + sum(sizes[:at]), outputs=size) for at, size in enumerate(sizes)]
+
+
+class Norm(NamedTuple):
+    """Its kind and epsilon are the plan's."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+
+class Attention(NamedTuple):
+    norm: Norm
+    query: Matrix
+    key: Matrix
+    value: Matrix
+    output: Matrix
+    query_norm: Norm | None  # over each head
+    key_norm: Norm | None
+    after: Norm | None  # of the update
+    rotates: bool
+    rotary_kind: str | None  # a key of `Batch.rotary`
+    window: int | None
+    scaling: float
+    softcap: float | None
+
+
+class Mlp(NamedTuple):
+    """`down(activation(gate(h)) * up(h))`, or without `up`, `down(activation(gate(h)))`."""
+
+    norm: Norm
+    gate: Matrix
+    up: Matrix | None
+    down: Matrix
+    activation: str  # a value of `ACTIVATIONS`
+    after: Norm | None
+
+
+class Routing(NamedTuple):
+    """One unit's routing weights, in float32."""
+
+    router: Matrix
+    predictor: tuple[Matrix, Matrix] | None  # with SiLU between them
+    bypass: tuple[Matrix, Matrix] | None
+    random_seed: int | None
+
+
+@dataclass(eq=False)
+class Plan:
+    shape: Shape
+    attention: list[Attention]
+    mlp: list[Mlp]
+    routing: dict[Unit, Routing]
+    final_norm: Norm
+    norm: str  # `Family.norm`
+    epsilon: float
+    dtype: torch.dtype
+    device: torch.device
+    derived: dict[str, Any] = field(default_factory=dict)  # what each engine has made of it, dropped with it
+
+
+def lower_matrix(module: Any) -> Matrix:
+    intercepted = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    if type(module) is Int8Linear and not intercepted and module.packed.is_contiguous():
+        return Matrix(module.packed, module.bias, 0, module.outputs)
+    weights = (module.weight, module.bias) if type(module) is Affine else plain_weights(module)
+    if weights is None:
+        raise UnsupportedError(f"a {type(module).__name__} is not a plain layer (merge any adapter first)")
+    weight, bias = weights
+    if weight.dtype not in FLOATS or 1 not in weight.stride():
+        raise UnsupportedError(f"it reads dense float32, bfloat16, float16 and int8 weights, not {weight.dtype}")
+    return Matrix(weight.detach(), None if bias is None else bias.detach(), 0, len(weight))
+
+
+def _norm(module: Any) -> Norm:
+    if not is_stock(module) or not type(module).__name__.endswith("Norm"):
+        raise UnsupportedError(f"a {type(module).__name__} is not the family's own norm")
+    bias = getattr(module, "bias", None)
+    return Norm(module.weight.detach(), None if bias is None else bias.detach())
+
+
+def _after(layer: StockLayer, path: str | None) -> Norm | None:
+    module = None if path is None else attrgetter(path)(layer.module)
+    return None if module is None or type(module) is nn.Dropout else _norm(module)
+
+
+def _attention(layer: StockLayer) -> Attention:
+    family, module, shape = layer.family, layer.attention, layer.shape
+    if family.qk_norm == "all" or family.clip_qkv:
+        raise UnsupportedError("it neither clips queries and keys nor normalises them across heads")
+    qkv = [lower_matrix(getattr(module, name)) for name in family.qkv]
+    if len(qkv) == 1:
+        qkv = qkv[0].split(*(heads * shape.head_dim for heads in (shape.heads, shape.kv_heads, shape.kv_heads)))
+    return Attention(
+        norm=_norm(getattr(layer.module, family.attention_norm)),
+        query=qkv[0],
+        key=qkv[1],
+        value=qkv[2],
+        output=lower_matrix(getattr(module, family.output)),
+        query_norm=_norm(module.q_norm) if family.qk_norm else None,
+        key_norm=_norm(module.k_norm) if family.qk_norm else None,
+        after=_after(layer, family.after_attention),
+        rotates=layer.rotates,
+        rotary_kind=layer.rotary_kind,
+        window=layer.window,
+        scaling=module.scaling,
+        softcap=module.attn_logit_softcapping if family.attention_softcap else None,
+    )
+
+
+def _mlp(layer: StockLayer) -> Mlp:
+    family, module = layer.family, layer.module.get_submodule("mlp")
+    if not layer.plain_mlp:
+        raise UnsupportedError(f"a {type(module).__name__} is not the family's own MLP")
+    activation = getattr(module, family.activation)
+    if not is_stock(activation) or type(activation).__name__ not in ACTIVATIONS:
+        raise UnsupportedError(f"it has no kernel for the activation {type(activation).__name__}")
+    inner = [lower_matrix(getattr(module, name)) for name in family.mlp_in]
+    if family.gated and len(inner) == 1:
+        inner = inner[0].split(*[inner[0].outputs // 2] * 2)
+    return Mlp(
+        norm=_norm(getattr(layer.module, family.mlp_norm)),
+        gate=inner[0],
+        up=inner[1] if family.gated else None,
+        down=lower_matrix(getattr(module, family.mlp_out)),
+        activation=ACTIVATIONS[type(activation).__name__],
+        after=_after(layer, family.after_mlp),
+    )
+
+
+def _routing(route: Any) -> Routing:
+    if type(route) is not Route:
+        raise UnsupportedError("an adapter has wrapped the routers (merge it first)")
+    predictor, bypass = route.predictor, route.bypass
+    if type(predictor) not in (Predictor, type(None)) or type(bypass) not in (Bypass, type(None)):
+        raise UnsupportedError("a predictor or a bypass has been replaced")
+    return Routing(
+        lower_matrix(route.router),
+        None if predictor is None else (lower_matrix(predictor.hidden), lower_matrix(predictor.output)),
+        None if bypass is None else (lower_matrix(bypass.down), lower_matrix(bypass.up)),
+        route.random_seed,
+    )
+
+
+def _tensors(part: Any) -> list[Tensor]:
+    if isinstance(part, list | tuple):
+        return [tensor for each in part for tensor in _tensors(each)]
+    return [part] if isinstance(part, Tensor) else []
+
+
+def _check_sizes(shape: Shape, attention: Attention, mlp: Mlp) -> None:
+    """Kernels trust these sizes, and would read past the end of a layer that was replaced by a smaller one."""
+    width, queries, keys = shape.width, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    sizes = [(attention.query, queries, width), (attention.key, keys, width), (attention.value, keys, width)]
+    sizes += [(attention.output, width, queries), (mlp.down, width, shape.mlp_width)]
+    sizes += [(matrix, shape.mlp_width, width) for matrix in (mlp.gate, mlp.up) if matrix is not None]
+    if any((matrix.outputs, matrix.inputs) != (outputs, inputs) for matrix, outputs, inputs in sizes):
+        raise UnsupportedError("a layer's size differs from the config's")
+
+
+def _lower(decoder: Any) -> Plan:
+    shape, layers = decoder.costs.shape, decoder.stock_layers()
+    if shape.sparse_layers:
+        raise UnsupportedError("mixtures of experts run on the plain path")
+    attention, mlp = list(map(_attention, layers)), list(map(_mlp, layers))
+    routing = {unit: _routing(decoder.routes[unit.name]) for unit in decoder.costs.units}
+    final_norm = _norm(getattr(decoder.backbone, decoder.family.final_norm))
+    dtype, device = final_norm.weight.dtype, final_norm.weight.device
+    tensors = _tensors([attention, mlp, list(routing.values()), final_norm])
+    if any(type(tensor) is not Tensor or tensor.device != device or tensor.is_meta for tensor in tensors):
+        raise UnsupportedError("the weights are offloaded, sharded or on several devices")
+    if any(tensor.ndim == 1 and (tensor.dtype not in FLOATS or not tensor.is_contiguous()) for tensor in tensors):
+        raise UnsupportedError("a norm or a bias is not a dense float32, bfloat16 or float16 vector")
+    for halves in zip(attention, mlp, strict=True):
+        _check_sizes(shape, *halves)
+    return Plan(shape, attention, mlp, routing, final_norm, decoder.family.norm, layers[0].epsilon, dtype, device)
+
+
+_plans: WeakKeyDictionary[nn.Module, tuple[Watch, Plan | str]] = WeakKeyDictionary()
+
+
+def forget(decoder: nn.Module) -> None:
+    _plans.pop(decoder, None)
+
+
+def interception(device: torch.device) -> str | None:
+    """What is at work in this thread that only PyTorch's own operators would honour."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return "it cannot be traced or compiled"
+    if torch.is_grad_enabled():
+        return "it gives no gradients (call it under torch.no_grad())"
+    if torch.is_autocast_enabled(device.type):
+        return "autocast is on"
+    if is_in_torch_dispatch_mode():
+        return "a FLOP counter or another dispatch mode is on"
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        return "a global module hook is registered"
+    return None
+
+
+def plan_for(decoder: Any, request: Request, device_type: str) -> Plan | str:
+    """The decoder's plan as it is now, or why no engine for this kind of device can take the request."""
+    device = request.batch.order.device
+    if device.type != device_type:
+        return f"the input is on {device}"
+    if reason := interception(device):
+        return reason
+    if request.masked and request.settings:
+        return "threshold training computes the skipped units too (call model.eval())"
+    if request.wants_states or request.wants_router_logits:
+        return "it keeps no hidden states or router logits"
+    family, backbone = decoder.family, decoder.backbone
+    roots = [getattr(backbone, family.layers), getattr(backbone, family.final_norm), decoder.routes]
+    watch, plan = _plans.get(decoder, (None, ""))
+    if watch is None or watch.changed(roots):
+        watch, plan = Watch(roots, with_dropout=roots[0]), ""
+        _plans[decoder] = watch, plan
+    if reason := watch.interception():
+        return reason
+    if not plan:
+        try:
+            with torch.inference_mode(False):
+                plan = _lower(decoder)
+        except UnsupportedError as error:
+            plan = str(error)
+        _plans[decoder] = watch, plan
+    return f"the weights are on {plan.device}" if isinstance(plan, Plan) and plan.device != device else plan
+
+
+def checked_plan(decoder: nn.Module) -> Plan:
+    """The plan that `plan_for` has just given, without looking at the modules again."""
+    plan = _plans[decoder][1]
+    assert isinstance(plan, Plan)
+    return plan

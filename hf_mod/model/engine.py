@@ -1,0 +1,57 @@
+"""What an engine is given, and what it gives back. The plain path is one engine; the package registers the others."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from transformers import Cache
+
+from .batch import Batch
+from .budgets import Setting
+from .flops import Unit
+from .holding import Hold
+from .selection import Decision
+
+
+@dataclass
+class Request:
+    """One pass through a decoder. The engine embeds the batch, runs the units, and applies the last norm."""
+
+    batch: Batch
+    units: list[Unit]
+    settings: dict[Unit, Setting]  # for those of the units that are routed
+    cache: Cache | None = None
+    budget: float | None = None
+    hold: Hold | None = None
+    topk: bool = False
+    learning: bool = False  # whether the routing loss is wanted
+    masked: bool = False  # threshold training, which computes what is skipped too
+    wants_states: bool = False
+    wants_router_logits: bool = False
+    replay: dict[Unit, Tensor] | None = None  # decisions, [tokens], to follow in place of the routers' own
+    stream: Tensor | None = None  # if given, start from it and leave it unchanged; neither embed nor apply the norm
+
+
+@dataclass
+class Result:
+    hidden: Tensor  # [tokens, width], in the model's dtype or a wider one
+    decisions: Callable[[], dict[Unit, Decision]]  # a decode step seldom needs them, so they are built on demand
+    states: list[Tensor] = field(default_factory=list)
+    router_logits: list[Tensor] = field(default_factory=list)
+
+
+class Engine(Protocol):
+    name: str
+    device_type: str | None  # "auto" does not ask an engine about tensors on another kind of device
+
+    def refusal(self, decoder: Any, request: Request, named: bool) -> str | None:
+        """Why it cannot take this request, or None. Unless it was `named`, being slower is a reason too."""
+
+    def run(self, decoder: Any, request: Request) -> Result: ...
+
+    def product(self, module: nn.Module, x: Tensor) -> Tensor | None:
+        """A linear layer, such as the head, on [rows, inputs]. None leaves it to the plain path."""
+
+    def forget(self, decoder: Any) -> None:
+        """Let go of all that would keep the decoder's weights alive: they are about to be moved or cast."""

@@ -1,0 +1,68 @@
+"""The plain path: PyTorch modules, one unit at a time. It defines the model, and it is the one that trains."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .engine import Request, Result
+from .flops import Unit
+from .selection import Decision, Rule
+from .units import Stage
+
+
+class PlainEngine:
+    name = "torch"
+    device_type: str | None = None
+
+    def refusal(self, decoder: Any, request: Request, named: bool) -> str | None:
+        return None
+
+    def product(self, module: nn.Module, x: Tensor) -> Tensor | None:
+        return None
+
+    def forget(self, decoder: Any) -> None:
+        """It keeps nothing between passes."""
+
+    def run(self, decoder: Any, request: Request) -> Result:
+        batch, cache, layers = request.batch, request.cache, decoder.stock_layers()
+        x = decoder.embed(batch) if request.stream is None else request.stream
+        in_place = not (request.wants_states or torch.is_grad_enabled())
+        x = x.clone() if in_place else x  # it may be the caller's
+        checkpointing = decoder.gradient_checkpointing and request.learning and torch.is_grad_enabled()
+        decisions: dict[Unit, Decision] = {}
+        states: list[Tensor] = []
+        router_logits: list[Tensor] = []
+        for unit in request.units:
+            if request.wants_states and unit.attends:
+                states.append(batch.unflatten(x))
+            layer, store = layers[unit.layer], None if cache is None else cache.layers[unit.layer]
+            stage = Stage(decoder.config, layer, unit.kind, batch, store, in_place, _rule(request, unit))
+            run = partial(_run_stage, decoder, request, unit, stage)
+            recompute = checkpointing and layer.module.gradient_checkpointing  # every_n_layers leaves some out
+            x, logits, *decision = decoder._gradient_checkpointing_func(run, x) if recompute else run(x)
+            if logits is not None:
+                router_logits.append(logits)
+            if decision:
+                decisions[unit] = Decision(*decision)
+        return Result(decoder.final_norm(x) if request.stream is None else x, lambda: decisions, states, router_logits)
+
+
+def _rule(request: Request, unit: Unit) -> Rule | None:
+    if (replay := request.replay) is not None:
+        return lambda margin: replay[unit]
+    return None if request.hold is None else partial(request.hold.keep, unit)
+
+
+def _run_stage(decoder: Any, request: Request, unit: Unit, stage: Stage, x: Tensor) -> Any:
+    """The new stream, the experts' logits or None, and any decision: flat, as gradient checkpointing needs."""
+    if request.learning or request.wants_router_logits:
+        stage = replace(stage, router_logits=[])
+    decision: tuple[Tensor, ...] = ()
+    if (setting := request.settings.get(unit)) is None:
+        x = stage.dense(x)
+    else:
+        x, decision = stage.routed(x, decoder.routes[unit.name], setting, request.topk, request.masked)
+    return x, stage.router_logits[0] if stage.router_logits else None, *decision
