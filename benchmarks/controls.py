@@ -12,7 +12,9 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from hf_mod import MoDConfig, MoDForCausalLM
-from hf_mod.checkpoint.loading import DTYPES, load_examples, load_model, load_windows, window_length
+from hf_mod.checkpoint.devices import DTYPES
+from hf_mod.checkpoint.loading import load_model
+from hf_mod.checkpoint.text import load_examples, load_windows, window_length
 from hf_mod.convert import calibration
 from hf_mod.convert.conversion import calibration_windows
 from hf_mod.convert.source import attach_routing, cast_weights

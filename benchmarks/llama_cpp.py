@@ -16,7 +16,9 @@ import gguf
 import torch
 
 from hf_mod.bench import _costs, _passages, spread, stock_twin, time_generation
-from hf_mod.checkpoint.loading import load_model, load_tokenizer, routed_config
+from hf_mod.checkpoint.configs import routed_config
+from hf_mod.checkpoint.loading import load_model
+from hf_mod.checkpoint.text import load_tokenizer
 from hf_mod.quantize import quantized
 
 PROMPT, NEW = 512, 128

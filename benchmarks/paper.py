@@ -22,8 +22,9 @@ from paper_report import report
 
 from hf_mod import MoDConfig
 from hf_mod.bench import spread, time_generation
-from hf_mod.checkpoint.loading import load_model, load_windows
+from hf_mod.checkpoint.loading import load_model
 from hf_mod.checkpoint.recipe import read_steps, replace_file
+from hf_mod.checkpoint.text import load_windows
 from hf_mod.cli.allocator import reuse_freed_memory
 from hf_mod.evaluate import evaluate
 from hf_mod.finetune import finetune

@@ -11,27 +11,19 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_mod.checkpoint.loading import (
-    Capacity,
-    Name,
-    check_amount,
-    check_count,
-    dtype_name,
-    find_tokenizer,
-    load_model,
-    load_tokenizer,
-    load_windows,
-    pick_device,
-    pick_dtype,
-    window_length,
-)
+from hf_mod.checkpoint.arguments import Capacity, check_amount, check_count
+from hf_mod.checkpoint.devices import dtype_name, pick_device, pick_dtype
+from hf_mod.checkpoint.loading import load_model
+from hf_mod.checkpoint.names import Name
 from hf_mod.checkpoint.recipe import Step, record
 from hf_mod.checkpoint.staging import check_free, staged
+from hf_mod.checkpoint.text import find_tokenizer, load_tokenizer, load_windows, window_length
+from hf_mod.checkpoint.writing import routing_state, write_checkpoint
 from hf_mod.convert.calibration import FEWEST_TOKENS, default_tokens
 from hf_mod.convert.calibration import calibrate as fit_routing
 from hf_mod.convert.sampling import sample_windows, spaced
 from hf_mod.convert.source import Source, attach_routing
-from hf_mod.convert.writing import backbone_tensors, fresh_routing_state, routing_state, write_checkpoint
+from hf_mod.convert.weights import backbone_tensors, fresh_routing_state
 from hf_mod.data import Data, Windows, check_data
 from hf_mod.evaluate import measure
 from hf_mod.hub.upload import destination, retry_advice, upload

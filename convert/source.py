@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from hf_mod.checkpoint.loading import Name, explained, load_model, pick_device, pick_dtype, public_name, read_config
-from hf_mod.convert.stored import stored_tensors
+from hf_mod.checkpoint.configs import read_config
+from hf_mod.checkpoint.devices import pick_device, pick_dtype
+from hf_mod.checkpoint.loading import load_model
+from hf_mod.checkpoint.names import Name, explained, public_name
+from hf_mod.checkpoint.stored import stored_tensors
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.families import family_named

@@ -8,15 +8,11 @@ from typing import Any
 import torch
 from accelerate.utils import broadcast, broadcast_object_list
 
-from hf_mod.checkpoint.loading import (
-    Name,
-    adapter_base,
-    dtype_name,
-    load_model,
-    pick_dtype,
-    routed_config,
-    window_length,
-)
+from hf_mod.checkpoint.configs import adapter_base, routed_config
+from hf_mod.checkpoint.devices import dtype_name, pick_dtype
+from hf_mod.checkpoint.loading import load_model
+from hf_mod.checkpoint.names import Name
+from hf_mod.checkpoint.text import window_length
 from hf_mod.convert.calibration import FEWEST_TOKENS, calibrate, default_tokens
 from hf_mod.convert.sampling import sample_windows
 from hf_mod.convert.source import attach_routing, cast_weights

@@ -13,7 +13,7 @@ from accelerate.tracking import get_available_trackers
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from hf_mod.checkpoint.loading import pick_device
+from hf_mod.checkpoint.devices import pick_device
 from hf_mod.finetune.settings import Settings
 from hf_mod.model.errors import MoDError
 

@@ -4,8 +4,9 @@ import hashlib
 import json
 from typing import Any
 
-from hf_mod.checkpoint.loading import Name, read_config
-from hf_mod.convert.stored import digest, stored_tensors
+from hf_mod.checkpoint.configs import read_config
+from hf_mod.checkpoint.names import Name
+from hf_mod.checkpoint.stored import digest, stored_tensors
 from hf_mod.finetune.settings import Settings, flag
 from hf_mod.finetune.state import ResumeError, RunFolder
 from hf_mod.model.errors import MoDError

@@ -10,9 +10,10 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from hf_mod.checkpoint.loading import DTYPES, Name
-from hf_mod.convert.stored import stored_tensors
-from hf_mod.convert.writing import routing_state
+from hf_mod.checkpoint.devices import DTYPES
+from hf_mod.checkpoint.names import Name
+from hf_mod.checkpoint.stored import stored_tensors
+from hf_mod.checkpoint.writing import routing_state
 from hf_mod.finetune.processes import whole
 from hf_mod.finetune.settings import Settings
 from hf_mod.finetune.student import Student

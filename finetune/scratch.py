@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from hf_mod.checkpoint.loading import Name, read_config, routed_config
+from hf_mod.checkpoint.configs import read_config, routed_config
+from hf_mod.checkpoint.names import Name
 from hf_mod.convert.source import Source
 from hf_mod.finetune.settings import Settings
 from hf_mod.model.configuration_mod import ROUTING_FIELDS, MoDConfig

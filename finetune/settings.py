@@ -10,7 +10,9 @@ from typing import Any, get_args, get_type_hints
 
 import yaml
 
-from hf_mod.checkpoint.loading import LOSS_ON, PACKINGS, Name, check_amount, check_count
+from hf_mod.checkpoint.arguments import check_amount, check_count
+from hf_mod.checkpoint.names import Name
+from hf_mod.checkpoint.text import LOSS_ON, PACKINGS
 from hf_mod.model.configuration_mod import check_routing_names
 from hf_mod.model.errors import MoDError, check_choice
 

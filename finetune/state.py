@@ -15,8 +15,8 @@ from torch import Tensor
 
 from hf_mod.checkpoint.recipe import replace_file
 from hf_mod.checkpoint.staging import flush
-from hf_mod.convert.stored import read_tensors
-from hf_mod.convert.writing import shards
+from hf_mod.checkpoint.stored import read_tensors
+from hf_mod.checkpoint.writing import shards
 from hf_mod.model.errors import MoDError
 
 STATE_VERSION = 1

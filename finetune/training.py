@@ -14,21 +14,15 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from hf_mod.checkpoint.loading import (
-    Name,
-    find_tokenizer,
-    load_examples,
-    load_tokenizer,
-    pick_device,
-    pick_dtype,
-    public_name,
-)
+from hf_mod.checkpoint.devices import pick_device, pick_dtype
+from hf_mod.checkpoint.names import Name, public_name
 from hf_mod.checkpoint.original import find_dense
 from hf_mod.checkpoint.recipe import Step, record
 from hf_mod.checkpoint.staging import check_free, flush, staged
+from hf_mod.checkpoint.text import find_tokenizer, load_examples, load_tokenizer
+from hf_mod.checkpoint.writing import routing_state, write_checkpoint
 from hf_mod.convert.conversion import check_text
 from hf_mod.convert.thresholds import recalibrate
-from hf_mod.convert.writing import routing_state, write_checkpoint
 from hf_mod.data import TOKEN_LIMIT, Packed
 from hf_mod.finetune import preparing, resuming
 from hf_mod.finetune.batches import Batches, whole_windows

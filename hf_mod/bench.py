@@ -13,16 +13,12 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, LogitsProcessor, LogitsProcessorList, PreTrainedModel
 
-from hf_mod.checkpoint.loading import (
-    Capacity,
-    Name,
-    check_count,
-    dtype_name,
-    load_tokenizer,
-    load_windows,
-    routed_config,
-    routed_model,
-)
+from hf_mod.checkpoint.arguments import Capacity, check_count
+from hf_mod.checkpoint.configs import routed_config
+from hf_mod.checkpoint.devices import dtype_name
+from hf_mod.checkpoint.loading import routed_model
+from hf_mod.checkpoint.names import Name
+from hf_mod.checkpoint.text import load_tokenizer, load_windows
 from hf_mod.data import Data, Tokens, check_data, describe_data
 from hf_mod.memory import peak_bytes, weight_bytes
 from hf_mod.model.cache import cache_bytes

@@ -12,20 +12,13 @@ from transformers import PreTrainedModel
 
 from hf_mod.agreement import Agreement
 from hf_mod.bench import stock_twin
-from hf_mod.checkpoint.loading import (
-    Capacity,
-    Name,
-    check_count,
-    dtype_name,
-    load_examples,
-    load_model,
-    load_tokenizer,
-    public_name,
-    routed_config,
-    routed_model,
-    window_length,
-)
+from hf_mod.checkpoint.arguments import Capacity, check_count
+from hf_mod.checkpoint.configs import routed_config
+from hf_mod.checkpoint.devices import dtype_name
+from hf_mod.checkpoint.loading import load_model, routed_model
+from hf_mod.checkpoint.names import Name, public_name
 from hf_mod.checkpoint.original import find_dense
+from hf_mod.checkpoint.text import load_examples, load_tokenizer, window_length
 from hf_mod.data import Data, Example, check_data, describe_data
 from hf_mod.data.tokens import even_places
 from hf_mod.model.cache import cache_bytes

@@ -5,7 +5,11 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
-from hf_mod.checkpoint.loading import Capacity, Name, check_count, load_tokenizer, routed_config, routed_model
+from hf_mod.checkpoint.arguments import Capacity, check_count
+from hf_mod.checkpoint.configs import routed_config
+from hf_mod.checkpoint.loading import routed_model
+from hf_mod.checkpoint.names import Name
+from hf_mod.checkpoint.text import load_tokenizer
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.quantize import check_method, quantized

@@ -10,7 +10,8 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined, Template
 
-from hf_mod.checkpoint.loading import Name, adapter_base, public_name, routed_config
+from hf_mod.checkpoint.configs import adapter_base, routed_config
+from hf_mod.checkpoint.names import Name, public_name
 from hf_mod.checkpoint.recipe import SAMPLED, Step, current_steps, read_steps, replace_file
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HTTPError, RemoteEntryNotFoundError
 
-from hf_mod.checkpoint.loading import HUB_ID, Name
+from hf_mod.checkpoint.names import HUB_ID, Name
 from hf_mod.model_cards.edits import split_card
 from hf_mod.progress import note
 

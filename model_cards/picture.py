@@ -6,7 +6,7 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from hf_mod.checkpoint.loading import explained
+from hf_mod.checkpoint.names import explained
 from hf_mod.model.budgets import BudgetTable
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError

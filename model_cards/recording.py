@@ -4,7 +4,7 @@ import os
 import time
 from typing import Any
 
-from hf_mod.checkpoint.loading import Name
+from hf_mod.checkpoint.names import Name
 from hf_mod.checkpoint.recipe import FILE, Step, current_steps, read_steps, write_steps
 from hf_mod.data import Data
 from hf_mod.evaluate import evaluate

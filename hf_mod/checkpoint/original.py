@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from hf_mod.checkpoint.loading import Name, adapter_base, read_config, routed_config
+from hf_mod.checkpoint.configs import adapter_base, read_config, routed_config
+from hf_mod.checkpoint.names import Name
 from hf_mod.checkpoint.recipe import read_steps
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers.utils import cached_file
 
-from hf_mod.checkpoint.loading import Name
+from hf_mod.checkpoint.names import Name
 from hf_mod.data import Data, describe_data
 from hf_mod.data.sources import parse_sources
 

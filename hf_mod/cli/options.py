@@ -29,6 +29,7 @@ Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps... [default: 
 Dtype = Annotated[
     str | None, Option(help="float32, bfloat16 or float16. [default: float32 on a CPU, else the checkpoint's]")
 ]
+Engine = Annotated[str, Option(help="auto, torch, cpu or cuda. auto takes the fastest that can run each pass.")]
 Quantize = Annotated[str | None, Option(help="int8 stores the backbone's matrices in 8 bits.")]
 Seed = Annotated[int, Option(help="Seed for all that is random.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, not a table.")]

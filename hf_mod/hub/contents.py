@@ -9,7 +9,8 @@ from typing import Any
 
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from hf_mod.checkpoint.loading import adapter_base, explained
+from hf_mod.checkpoint.configs import adapter_base
+from hf_mod.checkpoint.names import explained
 from hf_mod.checkpoint.recipe import FILE, read_steps
 from hf_mod.model.errors import MoDError
 from hf_mod.model_cards.inheritance import CARD, LICENCES, pictures, read_card

@@ -11,8 +11,8 @@ from huggingface_hub import CommitInfo, metadata_save
 from safetensors import safe_open
 from transformers import PreTrainedModel
 
-from hf_mod.checkpoint.loading import find_tokenizer
 from hf_mod.checkpoint.recipe import FILE, Step, read_steps, write_steps
+from hf_mod.checkpoint.text import find_tokenizer
 from hf_mod.hub.contents import INDEX, SINGLE
 from hf_mod.hub.repository import Repository
 from hf_mod.hub.upload import upload

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from huggingface_hub import CommitInfo, snapshot_download
 
-from hf_mod.checkpoint.loading import Name, explained, routed_config
+from hf_mod.checkpoint.configs import routed_config
+from hf_mod.checkpoint.names import Name, explained
 from hf_mod.hub.contents import checkpoint_files, has_tokenizer
 from hf_mod.hub.repository import Repository
 from hf_mod.model.errors import MoDError

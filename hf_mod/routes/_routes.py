@@ -4,15 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from hf_mod.checkpoint.loading import (
-    Name,
-    check_vocabulary,
-    dtype_name,
-    load_tokenizer,
-    public_name,
-    routed_config,
-    routed_model,
-)
+from hf_mod.checkpoint.configs import routed_config
+from hf_mod.checkpoint.devices import dtype_name
+from hf_mod.checkpoint.loading import routed_model
+from hf_mod.checkpoint.names import Name, public_name
+from hf_mod.checkpoint.text import check_vocabulary, load_tokenizer
 from hf_mod.data.decode import open_text
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM

@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_mod import MoDError, MoDForCausalLM
-from hf_mod.convert import conversion, convert, writing
+from hf_mod.checkpoint import writing
+from hf_mod.convert import conversion, convert
 from hf_mod.convert.stream import Stream
 from hf_mod.evaluate import evaluate
 

@@ -13,7 +13,8 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.utils import cached_file
 
-from hf_mod.checkpoint.loading import explained, read_config
+from hf_mod.checkpoint.configs import read_config
+from hf_mod.checkpoint.names import explained
 from hf_mod.model.errors import MoDError
 
 WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"

@@ -1,0 +1,75 @@
+"""Reading a model's config, without its weights and without running its code."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, PreTrainedConfig
+
+from hf_mod.checkpoint.arguments import Capacity, check_amount
+from hf_mod.checkpoint.names import HUB_ID, Name, explained
+from hf_mod.model.configuration_mod import MoDConfig
+from hf_mod.model.errors import MoDError
+from hf_mod.model.modeling_mod import MoDForCausalLM
+
+
+def adapter_base(name: Name) -> str | None:
+    """If `name` is the folder of a PEFT adapter, the model that it goes over."""
+    file = Path(name, "adapter_config.json")
+    if not file.is_file() or Path(name, "config.json").is_file():
+        return None
+    with explained(name):
+        base = json.loads(file.read_bytes()).get("base_model_name_or_path")
+    if not base or not (Path(base, "config.json").is_file() or HUB_ID.fullmatch(base)):
+        raise MoDError(
+            f"{name} is an adapter for {base}, which is not there. Correct base_model_name_or_path in {file}."
+        )
+    return base
+
+
+def read_config(name: Name) -> dict[str, Any]:
+    """The model's config.json. None of its code is run."""
+    path = Path(name)
+    if path.is_file():
+        raise MoDError(f"{name} is a file. Give the model's folder, or its Hub id.")
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise MoDError(f"{name} has no config.json, so it is not a Transformers model folder.")
+    if not path.is_dir() and not HUB_ID.fullmatch(str(name)):
+        raise MoDError(f"There is no folder {name}. Give a model's folder, or its Hub id.")
+    with explained(name):
+        try:
+            config = PreTrainedConfig.get_config_dict(str(name))[0]
+        except OSError:
+            if path.is_dir():
+                raise
+            raise MoDError(
+                f"{name} is neither a folder nor a model that could be fetched from the Hub. "
+                "Check the name and the connection; a private or gated model needs `hf auth login`."
+            ) from None
+    if "model_type" not in config:
+        raise MoDError(f"{name} has no config.json that names a model_type, so it is not a Transformers model.")
+    return config
+
+
+def routed_config(model: Name | MoDForCausalLM, budget: float | None, capacity: Capacity | None = None) -> MoDConfig:
+    """The config of a converted model, once it is clear that the model can run at `budget` or `capacity`."""
+    check_amount(budget, capacity)
+    if isinstance(model, MoDForCausalLM):
+        config = model.config
+    elif isinstance(model, torch.nn.Module):
+        raise MoDError(f"A {type(model).__name__} is not a routed model. Convert it first, with hf_mod.convert.")
+    elif (base := adapter_base(model)) is not None:
+        config = routed_config(base, None)
+        config.backbone_trained = True
+    elif read_config(model)["model_type"] != MoDConfig.model_type:
+        raise MoDError(f"{model} is not a routed model. Convert it first: hf-mod convert {model} OUT")
+    else:
+        with explained(model):
+            config = AutoConfig.from_pretrained(str(model), trust_remote_code=False)
+    if budget is not None:
+        config.check_budget(budget)
+    if capacity is not None:
+        copy.deepcopy(config).set_capacity(capacity)
+    return config

@@ -1,0 +1,33 @@
+"""Models as users name them, by folder or Hub id, and the errors that a name can lead to."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from pickle import UnpicklingError
+
+from safetensors import SafetensorError
+
+from hf_mod.model.errors import MoDError
+
+Name = str | os.PathLike[str]  # a folder or a Hub id
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def public_name(name: Name) -> str:
+    """A Hub id as it is, and a folder without its path."""
+    return Path(name).resolve().name if os.path.exists(name) or os.path.isabs(name) else str(name)
+
+
+@contextmanager
+def explained(name: Name) -> Iterator[None]:
+    """Turn the libraries' errors about a damaged or unreachable checkpoint into one line."""
+    try:
+        yield
+    except MoDError:
+        raise
+    except UnpicklingError:
+        raise MoDError(f"The weights of {name} are damaged, or hold code that is not safe to unpickle.") from None
+    except (OSError, ValueError, SafetensorError) as error:
+        raise MoDError(f"Cannot load {name}: {str(error).strip().partition(chr(10))[0]}") from error

@@ -1,0 +1,80 @@
+"""A model's tokenizer, and text in the form that the model reads."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
+
+from hf_mod.checkpoint.names import Name, explained
+from hf_mod.data import TOKEN_LIMIT, Data, Packed, Tokens, Windows, load_tokens
+from hf_mod.model.errors import MoDError, check_choice
+from hf_mod.model.flops import CONTEXT
+from hf_mod.progress import note
+
+PACKINGS, LOSS_ON = ("apart", "joined"), ("answers", "all")
+
+
+def find_tokenizer(model: Name | PreTrainedModel, trust_remote_code: bool = False, **access: Any) -> Any:
+    """The tokenizer that is saved with a model, or None."""
+    name = model.name_or_path if isinstance(model, PreTrainedModel) else str(model)
+    files = "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"
+    if not name or (Path(name).is_dir() and not any((Path(name) / file).exists() for file in files)):
+        return None
+    with explained(f"the tokenizer of {name}"):
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **access)
+
+
+def load_tokenizer(model: Name | PreTrainedModel, tokenizer: Any = None) -> Any:
+    tokenizer = find_tokenizer(model) if tokenizer is None else tokenizer
+    if tokenizer is None and isinstance(model, PreTrainedModel):
+        raise MoDError("This model did not come with a tokenizer. Pass one as tokenizer=.")
+    if tokenizer is None:
+        raise MoDError(f"{model} has no tokenizer. Save one into that folder with tokenizer.save_pretrained().")
+    return tokenizer
+
+
+def window_length(config: PreTrainedConfig, length: int | None = None) -> int:
+    limit = config.max_position_embeddings
+    if length is not None and not 2 <= length <= limit:
+        raise MoDError(f"This model reads from 2 to {limit} tokens at a time, not {length}.")
+    return length or min(CONTEXT, limit)
+
+
+def check_vocabulary(highest_id: int, config: PreTrainedConfig) -> None:
+    if highest_id >= config.vocab_size:
+        raise MoDError(f"The tokenizer gives ids past the model's {config.vocab_size}. Is it this model's tokenizer?")
+
+
+def _load_text(
+    data: Data, column: str | None, tokenizer: Any, config: PreTrainedConfig, limit: int = TOKEN_LIMIT
+) -> Tokens:
+    tokens = load_tokens(data, tokenizer, column=column, limit=limit)
+    if tokens.truncated:
+        note(f"Using the first {len(tokens):,} tokens of the data.")
+    check_vocabulary(int(tokens.ids.max(initial=0)), config)
+    return tokens
+
+
+def load_windows(
+    data: Data, column: str | None, tokenizer: Any, config: PreTrainedConfig, length: int, fewest: int = 0
+) -> Windows:
+    tokens = _load_text(data, column, tokenizer, config)
+    if len(tokens) < fewest:
+        raise MoDError(f"There is too little text to learn from: {len(tokens)} tokens. Give a few thousand or more.")
+    return tokens.windows(length)
+
+
+def load_examples(
+    data: Data,
+    column: str | None,
+    tokenizer: Any,
+    config: PreTrainedConfig,
+    length: int,
+    packing: str,
+    loss_on: str,
+    limit: int = TOKEN_LIMIT,
+) -> Packed:
+    check_choice("--packing", packing, PACKINGS)
+    check_choice("--loss-on", loss_on, LOSS_ON)
+    tokens = _load_text(data, column, tokenizer, config, limit)
+    return tokens.packed(length, apart=packing == "apart", answers_only=loss_on == "answers")
