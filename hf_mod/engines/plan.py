@@ -117,7 +117,7 @@ class Plan:
 def lower_matrix(module: Any) -> Matrix:
     intercepted = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     if type(module) is Int8Linear and not intercepted and module.packed.is_contiguous():
-        return Matrix(module.packed, module.bias, 0, module.outputs)
+        return Matrix(module.packed.detach(), None if module.bias is None else module.bias.detach(), 0, module.outputs)
     weights = (module.weight, module.bias) if type(module) is Affine else plain_weights(module)
     if weights is None:
         raise UnsupportedError(f"a {type(module).__name__} is not a plain layer (merge any adapter first)")

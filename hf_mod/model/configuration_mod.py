@@ -13,7 +13,7 @@ from .errors import MoDError, check_choice
 from .families import Shape, check_backbone
 from .flops import Costs, Unit
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 PRESETS: dict[str, dict[str, Any]] = {
     "retrofit": {"units": ["attention", "mlp"], "selection": "threshold", "gate": "none", "keep_kv": True},
@@ -82,6 +82,7 @@ class MoDConfig(PreTrainedConfig):
         source: The Hub id or folder name of the dense model that this one was converted from.
         backbone_trained: Whether fine-tuning has changed the backbone, so that budget 1.0 is no longer `source`.
         from_scratch: Whether the backbone has been trained with routing from the start, and so has no dense original.
+        int8: Whether the matrices are stored in 8 bits. `hf_mod.quantize.quantized` sets it.
     """
 
     model_type = "mod"
@@ -107,6 +108,7 @@ class MoDConfig(PreTrainedConfig):
     source: str | None = None
     backbone_trained: bool = False
     from_scratch: bool = False
+    int8: bool = False
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:

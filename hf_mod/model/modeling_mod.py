@@ -21,6 +21,7 @@ from .experts import warn_if_unadapted
 from .families import family_named
 from .flops import Costs, Unit
 from .generation import RoutedGenerationMixin
+from .int8 import Int8Linear, quantize_decoder
 from .losses import IGNORED, insist_on, next_token_labels
 from .modules import call, look_up, project
 from .outputs import MoDCausalLMOutput, MoDModelOutput
@@ -114,6 +115,8 @@ class MoDModel(MoDPreTrainedModel):
         kinds = "block", "attention", "mlp", "experts"
         self._possible_units = [[Unit(layer, kind) for kind in kinds] for layer in range(config.num_hidden_layers)]
         self.post_init()
+        if config.int8:
+            quantize_decoder(self)
 
     def get_input_embeddings(self) -> nn.Module:
         return self.backbone.get_input_embeddings()
@@ -170,6 +173,7 @@ class MoDModel(MoDPreTrainedModel):
     def embed(self, batch: Batch, dtype: torch.dtype | None = None) -> Tensor:
         """The residual stream at the first layer, [tokens, width], in `dtype` or the model's. Sets `batch.rotary`."""
         family, backbone = self.family, self.backbone
+        dtype = self._backbone_dtype() if dtype is None and self.config.int8 else dtype
         x = look_up(self.get_input_embeddings(), batch.ids, dtype) if batch.embeds is None else batch.embeds
         x = batch.flatten(x).to(batch.order.device, dtype)
         if family.learned_positions:
@@ -188,8 +192,11 @@ class MoDModel(MoDPreTrainedModel):
 
     def rounded(self, x: Any) -> Any:
         """An engine's float32 result in the backbone's dtype, as the plain path would give it."""
-        dtype = next(getattr(self.backbone, self.family.final_norm).parameters()).dtype
-        return x if torch.is_grad_enabled() or torch.is_autocast_enabled(x.device.type) else x.to(dtype)
+        plain = x.is_meta or torch.is_grad_enabled() or torch.is_autocast_enabled(x.device.type)
+        return x if plain else x.to(self._backbone_dtype())
+
+    def _backbone_dtype(self) -> torch.dtype:
+        return next(getattr(self.backbone, self.family.final_norm).parameters()).dtype
 
     def stock_layers(self) -> list[StockLayer]:
         modules = getattr(self.backbone, self.family.layers)
@@ -235,11 +242,24 @@ class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
     def __init__(self, config: MoDConfig) -> None:
         super().__init__(config)
         self.model = MoDModel(config)
-        self.lm_head = nn.Linear(config.text_config.hidden_size, config.text_config.vocab_size, bias=False)
-        embedding = self.model.get_input_embeddings()
-        name = next(name for name, module in self.named_modules() if module is embedding)
-        self._tied_weights_keys = {"lm_head.weight": f"{name}.weight"}
+        self.lm_head: Any = nn.Linear(config.text_config.hidden_size, config.text_config.vocab_size, bias=False)
+        self._prepare_head()
         self.post_init()
+
+    def _prepare_head(self) -> None:
+        embedding, tensor = self.get_input_embeddings(), "packed" if self.config.int8 else "weight"
+        if self.config.int8:
+            self.lm_head = Int8Linear(self.lm_head.weight, self.lm_head.bias)
+            if self.config.tie_word_embeddings:
+                self.lm_head.packed = embedding.packed
+        name = next(name for name, module in self.named_modules() if module is embedding)
+        self._tied_weights_keys = {f"lm_head.{tensor}": f"{name}.{tensor}"}
+
+    def use_int8(self) -> None:
+        """Replace the matrices in place, once `config.int8` is set. `hf_mod.quantize.quantized` makes a copy."""
+        quantize_decoder(self.model)
+        self._prepare_head()
+        self.all_tied_weights_keys = self.get_expanded_tied_weights_keys()
 
     @deprecate_kwarg("past_key_values", "6.0.0", new_name="cache")
     @can_return_tuple
