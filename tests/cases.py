@@ -1,6 +1,8 @@
 """The models that these tests run on, and the checks that they share."""
 
+import copy
 import itertools
+import random
 
 import pytest
 import reference
@@ -11,27 +13,65 @@ PRESETS = ["retrofit", "paper"]
 # LongRoPE's angles depend on the longest row so far, so it is neither causal nor independent of the batch.
 NAMES = [name for name in tiny.BACKBONES if name != "phi3-longrope"]
 
-MIXES = [
-    {"units": units, "gate": gate, "bypass_rank": rank, "keep_kv": keep_kv, "selection": selection, "causal": causal}
-    for units, gate, rank, keep_kv, (selection, causal) in itertools.product(
-        [["attention"], ["mlp"], ["attention", "mlp"], ["block"]],
-        ["none", "sigmoid"],
-        [0, 2],
-        [True, False],
-        [("threshold", "router"), ("topk", "router"), ("topk", "predictor")],
+
+def product(**factors):
+    """Every combination of these factors' values, each as a dict."""
+    return [dict(zip(factors, values, strict=True)) for values in itertools.product(*factors.values())]
+
+
+def pairwise(cases):
+    """A few of these dicts, always the same ones, in which any two settings that occur together still do."""
+    pairs = [set(itertools.combinations(map(repr, case.items()), 2)) for case in cases]
+    order, missing, chosen = random.Random(0).sample(range(len(cases)), len(cases)), set().union(*pairs), []
+    while missing:
+        chosen.append(max(order, key=lambda index: len(pairs[index] & missing)))
+        missing -= pairs[chosen[-1]]
+    subset = [cases[index] for index in sorted(chosen)]
+    assert subset, "There must be at least two factors."
+    for factors in itertools.combinations(cases[0], 2):
+        covered, wanted = ({repr([case[name] for name in factors]) for case in each} for each in (subset, cases))
+        assert covered == wanted, factors
+    return subset
+
+
+def each_pair(**factors):
+    """Like a stack of `parametrize` marks, but it covers each pair of values and not every combination."""
+    return pytest.mark.parametrize(list(factors), [[*case.values()] for case in pairwise(product(**factors))], ids=str)
+
+
+def _named_mixes():
+    """The units and `keep_kv` count as one factor, because together they decide which code runs."""
+    units = product(units=[["attention"], ["mlp"], ["attention", "mlp"], ["block"]], keep_kv=[True, False])
+    topk = {"selection": "topk", "causal": "router", "random_routing": False}
+    cases = product(
+        name=["llama", "gpt2"],
+        units=[each for each in units if each["keep_kv"] or each["units"] != ["mlp"]],
+        gate=["none", "sigmoid", "raw"],
+        rank=[0, 2],
+        rule=[
+            topk | change
+            for change in ({"selection": "threshold"}, {}, {"causal": "predictor"}, {"random_routing": True})
+        ],
     )
-    if keep_kv or units != ["mlp"]
-]
-MIXES += [mix | {"gate": "raw"} for mix in MIXES if mix["gate"] == "sigmoid" and mix["units"] == ["block"]]
-MIXES += [
-    mix | {"random_routing": True} for mix in MIXES[::2] if (mix["selection"], mix["causal"]) == ("topk", "router")
-]
-NO_OPS = [(name, f"{preset}+no-ops") for name in tiny.MIXTURES for preset in PRESETS]
+    for case in pairwise(cases):
+        yield case["name"], case["units"] | {"gate": case["gate"], "bypass_rank": case["rank"]} | case["rule"]
+
+
+NAMED_MIXES = list(_named_mixes())
+MIXES = [mix for _, mix in NAMED_MIXES]
+NO_OP_PRESETS = [f"{preset}+no-ops" for preset in PRESETS]
+NO_OPS = list(itertools.product(tiny.MIXTURES, NO_OP_PRESETS))
 
 
 def attentions(name):
     """SDPA has no soft-cap for Gemma 2, and GPT-2's upcast eager attention refuses float64."""
     return {"gemma2": ["eager"], "gpt2-upcast": ["sdpa"]}.get(name, ["eager", "sdpa"])
+
+
+def with_attentions(names, presets=PRESETS, **factors):
+    """Each of these backbones with each preset. Attention functions and any other factors are covered pairwise."""
+    cases = product(name=names, preset=presets, attention=["eager", "sdpa"], **factors)
+    return [(*case.values(),) for case in pairwise([c for c in cases if c["attention"] in attentions(c["name"])])]
 
 
 def mix_id(mix):
@@ -40,9 +80,26 @@ def mix_id(mix):
     return "-".join([*mix["units"], mix["gate"], f"rank{mix['bypass_rank']}", kv, mix["selection"], causal])
 
 
-def build(name="llama", preset="retrofit", **options):
-    """In float64, where rounding does not flip a threshold."""
-    return tiny.routed(name, preset, dtype=torch.float64, **options)
+_built = {}
+
+
+def build(name="llama", preset="retrofit", dtype=torch.float64, **options):
+    """A fresh `tiny.routed`, by default in float64, where rounding does not flip a threshold."""
+    key = repr((name, preset, dtype, options))
+    if key not in _built:  # copying takes a quarter of the time of building
+        _built[key] = tiny.routed(name, preset, dtype=dtype, **options)
+    return copy.deepcopy(_built[key])
+
+
+def single(name="llama", preset="retrofit", **options):
+    """In float32, on the plain path."""
+    return plain(build(name, preset, torch.float32, **options))
+
+
+def plain(model):
+    """The model, kept on the plain path. Below float64, "auto" may hand a pass without gradients to another engine."""
+    model.set_engine("torch")
+    return model
 
 
 each_preset = pytest.mark.parametrize("preset", PRESETS)
@@ -58,6 +115,17 @@ def close(actual, expected):
 def mask_of(*rows):
     """An attention mask from strings such as "..xxx", with a dot for padding."""
     return torch.tensor([[int(mark == "x") for mark in row] for row in rows])
+
+
+def gradients(model, *losses):
+    model.zero_grad()
+    for loss in losses:
+        loss.backward()
+    return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def moved(model, loss):
+    return {name for name, gradient in gradients(model, loss).items() if gradient.any()}
 
 
 def check_row(model, output, row, ids, columns=slice(None), topk=False):

@@ -3,7 +3,7 @@
 import pytest
 import tiny
 import torch
-from cases import build, check_batch, close, each_preset, llama_and_gpt2
+from cases import build, check_batch, close, each_preset, llama_and_gpt2, single
 from peft import LoraConfig, PeftModel, get_peft_model
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore:fan_in_fan_out")]
@@ -27,11 +27,11 @@ def test_all_linear_lora_leaves_the_routing_alone(name):
 @pytest.mark.parametrize("name", ["llama", "gpt2", "phi3"])
 @each_preset
 def test_lora_equals_its_merged_weights(name, preset):
-    plain, model = build(name, preset)(IDS).logits, with_lora(build(name, preset))
+    original, model = build(name, preset)(IDS).logits, with_lora(build(name, preset))
     adapted, text = model(input_ids=IDS).logits, model.generate(input_ids=IDS, max_new_tokens=3)
-    assert not torch.allclose(adapted, plain, atol=1e-2)
+    assert not torch.allclose(adapted, original, atol=1e-2)
     with model.disable_adapter():
-        close(model(input_ids=IDS).logits, plain)
+        close(model(input_ids=IDS).logits, original)
     merged = model.merge_and_unload()
     close(adapted, check_batch(merged, IDS).logits)
     assert torch.equal(merged.generate(IDS, max_new_tokens=3), text)
@@ -61,7 +61,7 @@ def test_routers_and_bypasses_can_be_saved_with_an_adapter(tmp_path):
 @each_preset
 def test_a_hook_takes_effect(name, path, preset):
     """In float32, where the norms have a shortcut too. A hook that doubles an output is like doubled weights."""
-    hooked, doubled = tiny.routed(name, preset), tiny.routed(name, preset)
+    hooked, doubled = build(name, preset, torch.float32), single(name, preset)
     hooked.model.backbone.get_submodule(path).register_forward_hook(lambda module, inputs, output: 2 * output)
     module = doubled.model.backbone.get_submodule(path)
     if path.endswith("mlp"):

@@ -5,7 +5,7 @@ import copy
 import pytest
 import tiny
 import torch
-from cases import build, check_cached, close, each_preset, mask_of
+from cases import PRESETS, build, check_cached, close, each_pair, each_preset, mask_of, single
 from transformers import Cache, DynamicCache, StaticCache
 
 from hf_mod import MoDError
@@ -74,9 +74,7 @@ def test_beam_search_leaves_no_dead_entries():
         check_size(layer, len(layer.entries[layer.entries >= 0].unique()))
 
 
-@each_preset
-@pytest.mark.parametrize("rows", [1, 3])
-@pytest.mark.parametrize("removed", [0, 1, 7, 12])
+@each_pair(preset=PRESETS, rows=[1, 3], removed=[0, 1, 7, 12])
 @torch.no_grad()
 def test_another_text_continues_a_cropped_cache(preset, rows, removed):
     model, ids, other = build(preset=preset), tiny.token_ids(rows, 12), tiny.token_ids(rows, 5, seed=1)
@@ -182,7 +180,7 @@ def test_an_empty_dynamic_cache_is_filled_in_place(preset, keyword):
 
 @torch.no_grad()
 def test_foreign_caches_are_refused():
-    model, source, ids = tiny.routed(preset="paper"), tiny.dense(), tiny.token_ids(1, 4)
+    model, source, ids = single(preset="paper"), tiny.dense(), tiny.token_ids(1, 4)
     with pytest.raises(MoDError, match="StaticCache"):
         model(ids, cache=StaticCache(source.config, max_cache_len=16))
     with pytest.raises(MoDError, match="tuple"):

@@ -1,7 +1,5 @@
 """Capacity for each layer and at inference, and the random control."""
 
-from types import SimpleNamespace
-
 import pytest
 import tiny
 import torch
@@ -9,6 +7,7 @@ from cases import build, check_batch, check_cached
 from transformers import AutoModelForCausalLM
 
 from hf_mod import MoDError
+from hf_mod.model.batch import Batch
 from hf_mod.model.selection import random_scores
 
 IDS = tiny.token_ids(2, 40)
@@ -67,9 +66,15 @@ def test_a_bad_capacity_changes_nothing(preset, capacity, complaint):
 
 def test_random_scores_are_normal_and_unrelated():
     """To those of another unit, of the next id and of the next position."""
-    ids, positions = (axis.flatten() for axis in torch.meshgrid(torch.arange(300), torch.arange(300), indexing="ij"))
+
+    def draw(seed, ids, positions):
+        batch = Batch(*ids.shape, 0, None, positions, ids.device)
+        batch.ids = ids
+        return random_scores(seed, batch)
+
+    ids, positions = torch.meshgrid(torch.arange(300), torch.arange(300), indexing="ij")
     draws = [(0, ids, positions), (1, ids, positions), (0, ids + 1, positions), (0, ids, positions + 1)]
-    scores = torch.stack([random_scores(seed, SimpleNamespace(ids=i, positions=p)) for seed, i, p in draws])
+    scores = torch.stack([draw(*each) for each in draws])
     torch.testing.assert_close(scores.cov(), torch.eye(4), atol=0.02, rtol=0)
     assert (scores[0] > 1.1503).float().mean() == pytest.approx(0.125, abs=0.005)
     assert scores[0].view(300, 300).mean(0).std() < 0.08

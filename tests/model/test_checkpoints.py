@@ -5,7 +5,7 @@ import json
 import pytest
 import tiny
 import torch
-from cases import close, each_backbone, each_preset, llama_and_gpt2
+from cases import close, each_backbone, each_preset, llama_and_gpt2, single
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
@@ -15,8 +15,8 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 IDS = tiny.token_ids(2, 12)
 
 
-def load(folder, kind=AutoModelForCausalLM, **options):
-    model, info = kind.from_pretrained(folder, output_loading_info=True, **options)
+def load(folder, kind=AutoModelForCausalLM, engine="torch", **options):
+    model, info = kind.from_pretrained(folder, output_loading_info=True, engine=engine, **options)
     assert not any(info.values()), info
     return model
 
@@ -32,7 +32,7 @@ def same(actual, expected):
 @each_backbone
 @each_preset
 def test_save_and_reload_is_bit_exact(name, preset, tmp_path):
-    model = tiny.routed(name, preset, causal="predictor" if preset == "paper" else "router")
+    model = single(name, preset, causal="predictor" if preset == "paper" else "router")
     model.model.budget_table.thresholds.add_(0.1)  # or a table that was not loaded would pass
     model.save_pretrained(tmp_path)
     loaded = load(tmp_path)
@@ -48,7 +48,7 @@ def test_save_and_reload_is_bit_exact(name, preset, tmp_path):
 @llama_and_gpt2
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_routing_stays_in_float32(name, dtype, tmp_path):
-    model = tiny.routed(name, selection="topk", causal="predictor")
+    model = single(name, selection="topk", causal="predictor")
     expected = routing_tensors(model)
     model.save_pretrained(tmp_path / "single")
     model.half() if dtype == torch.float16 else model.to(dtype)
@@ -63,7 +63,7 @@ def test_routing_stays_in_float32(name, dtype, tmp_path):
 @llama_and_gpt2
 @each_preset
 def test_auto_model_is_the_decoder_without_its_head(name, preset, tmp_path):
-    model = tiny.routed(name, preset)
+    model = single(name, preset)
     model.save_pretrained(tmp_path / "whole")
     decoder = load(tmp_path / "whole", AutoModel)
     assert type(decoder) is MoDModel
@@ -75,7 +75,7 @@ def test_auto_model_is_the_decoder_without_its_head(name, preset, tmp_path):
 @each_preset
 @pytest.mark.parametrize("budget", [0.83, 1.0])
 def test_a_budget_given_at_loading_or_saved(preset, budget, tmp_path):
-    model = tiny.routed(preset=preset)
+    model = single(preset=preset)
     model.save_pretrained(tmp_path / "before")
     before = model(IDS).logits
     model.set_budget(budget)
@@ -128,7 +128,7 @@ def test_wrapping_a_live_models_config_leaves_it_causal(attention):
 
 @llama_and_gpt2
 def test_a_resized_vocabulary_survives_saving(name, tmp_path):
-    model = tiny.routed(name)
+    model = single(name)
     before = model(IDS).logits
     model.resize_token_embeddings(300, mean_resizing=False)
     model.save_pretrained(tmp_path)
@@ -139,8 +139,10 @@ def test_a_resized_vocabulary_survives_saving(name, tmp_path):
 
 @llama_and_gpt2
 def test_offloaded_weights(name, tmp_path):
-    model = tiny.routed(name)
+    """With engine="auto", which has to leave them to the plain path."""
+    model = single(name)
     model.save_pretrained(tmp_path)
-    loaded = load(tmp_path, device_map="auto", max_memory={"cpu": 90_000}, offload_folder=tmp_path / "offloaded")
+    placement = {"device_map": "auto", "max_memory": {"cpu": 90_000}, "offload_folder": tmp_path / "offloaded"}
+    loaded = load(tmp_path, engine="auto", **placement)
     assert "disk" in loaded.hf_device_map.values()
     close(loaded(IDS).logits, model(IDS).logits)

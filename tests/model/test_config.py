@@ -3,7 +3,7 @@
 import pytest
 import tiny
 import torch
-from cases import each_preset
+from cases import each_preset, single
 
 from hf_mod import MoDConfig, MoDError, MoDForCausalLM
 from hf_mod.model.families import FAMILIES
@@ -36,8 +36,8 @@ def test_presets(preset, expected):
         ({"capacity": 0.5}, "needs top-k"),
         ({"preset": "paper", "capacity": 0}, "capacity must be"),
         ({"preset": "paper", "capacity": 1.5}, "capacity must be"),
-        ({"selection": "random"}, "selection must be"),
-        ({"gate": "tanh"}, "gate must be"),
+        ({"selection": "random"}, 'selection must be threshold or topk, not "random"'),
+        ({"gate": "tanh"}, 'gate must be none, sigmoid, raw or softmax, not "tanh"'),
         ({"routed_layers": []}, "from 0 to 3"),
         ({"routed_layers": [4]}, "from 0 to 3"),
         ({"routed_layers": [1, 1]}, "each once"),
@@ -90,7 +90,8 @@ def test_no_budget_takes_a_topk_model_back_to_its_capacity():
 @pytest.mark.parametrize("budget", [0.6, 0.67, 0.85])
 @torch.no_grad()
 def test_capacities_spend_the_budget_at_its_context(preset, budget):
-    report = tiny.routed(preset=preset)(tiny.token_ids(2, 512), budget=budget, routing="topk", output_routing=True)
+    model = single(preset=preset)
+    report = model(tiny.token_ids(1, 512), budget=budget, routing="topk", output_routing=True)
     assert report.routing.budget == pytest.approx(budget, abs=0.01)
 
 

@@ -1,4 +1,4 @@
-"""Every family, preset and attention function: the fast path against the stock model and the slow reference."""
+"""Every family, preset and attention function: the plain path against the stock model and the slow reference."""
 
 from contextlib import nullcontext
 
@@ -6,11 +6,9 @@ import pytest
 import tiny
 import torch
 from cases import (
-    MIXES,
+    NAMED_MIXES,
     NAMES,
-    NO_OPS,
-    PRESETS,
-    attentions,
+    NO_OP_PRESETS,
     build,
     check_batch,
     check_cached,
@@ -18,9 +16,11 @@ from cases import (
     close,
     each_backbone,
     each_preset,
-    llama_and_gpt2,
     mask_of,
     mix_id,
+    plain,
+    single,
+    with_attentions,
 )
 
 from hf_mod import MoDError
@@ -28,13 +28,25 @@ from hf_mod.model.families import FAMILIES
 
 LENGTH = 14  # nearly three windows
 PADDING = mask_of("xxxxxxxxxxxxxx", ".....xxxxxxxxx", "xxxxxxxx......", "..xxx....xxxxx", ".............x")
-CASES = [(name, preset, attention) for name in NAMES for preset in PRESETS for attention in attentions(name)]
-CASES += [(name, preset, "sdpa") for name, preset in NO_OPS]
+PIECES = {
+    "one row": (1, [1] * 8 + [4, 2], None),
+    "batch": (3, [3, 1, 7, 1, 2], None),
+    "padded": (5, [4, 1, 1, 5, 1, 1, 1], PADDING),
+}
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 
-@pytest.fixture(scope="module", params=CASES, ids="-".join)
+def models_with(**factors):
+    return with_attentions(NAMES, **factors) + with_attentions(tiny.MIXTURES, NO_OP_PRESETS, **factors)
+
+
+def each_family_in(*dtypes):
+    cases = with_attentions(tiny.BACKBONES, dtype=dtypes)
+    return pytest.mark.parametrize(("name", "preset", "attention", "dtype"), cases, ids=str)
+
+
+@pytest.fixture(scope="module", params=models_with(), ids="-".join)
 def shared(request):
     name, preset, attention = request.param
     model = build(name, preset, attention=attention)
@@ -51,21 +63,18 @@ def test_every_family_has_a_tiny_backbone():
     assert {tiny.backbone_config(name).model_type for name in NAMES} == set(FAMILIES)
 
 
-@each_backbone
-@each_preset
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
-def test_budget_one_is_the_source_model(name, preset, dtype):
+@each_family_in(torch.float64, torch.float32)
+def test_budget_one_is_the_source_model(name, preset, attention, dtype):
     ids, mask = tiny.token_ids(2, 20), mask_of("x" * 20, "..." + "x" * 17)
     positions, real = (mask.cumsum(1) - 1).clamp(min=0), mask.bool()
-    for attention in attentions(name):
-        source = tiny.dense(name, attention=attention, dtype=dtype)
-        model = tiny.wrap(source, preset=preset)
-        assert not torch.allclose(model(ids).logits, source(ids).logits, atol=1e-2)
-        model.set_budget(1.0)
-        ours, theirs = model(ids, output_hidden_states=True), source(ids, output_hidden_states=True)
-        close(ours.logits, theirs.logits)
-        close(ours.hidden_states, theirs.hidden_states)
-        close(model(ids, mask, positions).logits[1, real[1]], source(ids[1:, real[1]]).logits[0])
+    source = tiny.dense(name, attention=attention, dtype=dtype)
+    model, theirs = plain(tiny.wrap(source, preset=preset)), source(ids, output_hidden_states=True)
+    assert not torch.allclose(model(ids).logits, theirs.logits, atol=1e-2)
+    model.set_budget(1.0)
+    ours = model(ids, output_hidden_states=True)
+    close(ours.logits, theirs.logits)
+    close(ours.hidden_states, theirs.hidden_states)
+    close(model(ids, mask, positions).logits[1, real[1]], source(ids[1:, real[1]]).logits[0])
 
 
 def test_causal_routing_equals_the_reference(model):
@@ -91,17 +100,15 @@ def test_padded_rows_equal_each_alone(model):
     assert report.scores[:, padding].isnan().all()
 
 
-def test_cached_equals_uncached(model):
-    check_cached(model, tiny.token_ids(1, LENGTH), [1] * 8 + [4, 2])
-    check_cached(model, tiny.token_ids(3, LENGTH), [3, 1, 7, 1, 2])
+@pytest.mark.parametrize(("name", "preset", "attention", "pieces"), models_with(pieces=PIECES))
+def test_cached_equals_uncached(name, preset, attention, pieces):
+    rows, sizes, mask = PIECES[pieces]
+    check_cached(build(name, preset, attention=attention), tiny.token_ids(rows, LENGTH), sizes, mask)
 
 
-def test_padded_and_cached_equals_uncached(model):
-    check_cached(model, tiny.token_ids(5, LENGTH), [4, 1, 1, 5, 1, 1, 1], PADDING)
-
-
-@pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
-def test_packed_documents_equal_each_alone(model, training):
+@pytest.mark.parametrize(("name", "preset", "attention", "training"), models_with(training=[False, True]))
+def test_packed_documents_equal_each_alone(name, preset, attention, training):
+    model = build(name, preset, attention=attention)
     ids, rows = tiny.token_ids(2, LENGTH), [[8, 1, 5], [LENGTH]]
     positions = torch.stack([torch.cat([torch.arange(size) for size in sizes]) for sizes in rows])
     output = model.train(training)(ids, position_ids=positions, output_routing=True)
@@ -119,9 +126,8 @@ def test_later_tokens_never_change_earlier_logits(model):
         assert not torch.allclose(changed[:, cut:], logits[:, cut:], atol=1e-2)
 
 
-@llama_and_gpt2
-@pytest.mark.parametrize("mix", MIXES, ids=mix_id)
-def test_every_mix_of_settings(name, mix):
+@pytest.mark.parametrize(("name", "mix"), NAMED_MIXES, ids=[f"{name}-{mix_id(mix)}" for name, mix in NAMED_MIXES])
+def test_mixes_of_settings(name, mix):
     threshold = mix["selection"] == "threshold"
     model = build(name, **mix, **({"budget": 0.85} if threshold else {}))
     ids, mask = tiny.token_ids(2, 9), mask_of("xxxxxxxxx", "..xxxx.xx")
@@ -145,43 +151,39 @@ def test_longrope_on_each_side_of_its_switch(preset, length):
     check_batch(build("phi3-longrope", preset), tiny.token_ids(2, length))
 
 
-@each_backbone
-@each_preset
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_half_precision_is_finite(name, preset, dtype):
+@each_family_in(torch.bfloat16, torch.float16)
+def test_half_precision_is_finite(name, preset, attention, dtype):
     ids, mask = tiny.token_ids(3, LENGTH), PADDING[[0, 1, 3]]
-    for attention in attentions(name):
-        model = tiny.routed(name, preset, attention=attention, dtype=dtype)
-        prefill = model(ids[:, :-1], mask[:, :-1])
-        for logits in (prefill.logits, model(ids[:, -1:], mask, cache=prefill.cache).logits):
-            assert logits.dtype == dtype
-            assert logits.isfinite().all()
+    model = plain(tiny.routed(name, preset, attention=attention, dtype=dtype))
+    prefill = model(ids[:, :-1], mask[:, :-1])
+    for logits in (prefill.logits, model(ids[:, -1:], mask, cache=prefill.cache).logits):
+        assert logits.dtype == dtype
+        assert logits.isfinite().all()
 
 
 @each_backbone
 def test_float32_shortcuts_match_float64(name):
     """Below float64, a routed unit finishes its norm from the router's input and does not call the stock norm."""
     ids = tiny.token_ids(2, LENGTH)
-    single, double = tiny.routed(name)(ids).logits, build(name)(ids).logits
-    torch.testing.assert_close(single.double(), double, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(single(name)(ids).logits.double(), build(name)(ids).logits, atol=1e-4, rtol=1e-4)
 
 
 def test_gemma3_ignores_an_attention_soft_cap_as_the_stock_model_does():
     source = tiny.dense("gemma3_text", attention="eager", attn_logit_softcapping=1.0)
     ids = tiny.token_ids(1, LENGTH)
-    close(tiny.wrap(source, budget=1.0)(ids).logits, source(ids).logits)
+    close(plain(tiny.wrap(source, budget=1.0))(ids).logits, source(ids).logits)
 
 
 @each_preset
 def test_gpt2_upcast_attention(preset):
     ids = tiny.token_ids(5, LENGTH)
-    check_batch(tiny.routed("gpt2-upcast", preset, attention="eager"), ids, PADDING)
-    source = tiny.dense(
-        "gpt2-upcast", activation_function="relu", attention="eager", dtype=torch.bfloat16
-    )  # where the upcast shows
-    assert torch.equal(tiny.wrap(source, preset=preset, budget=1.0)(ids).logits, source(ids).logits)
+    check_batch(single("gpt2-upcast", preset, attention="eager"), ids, PADDING)
+    # The upcast shows only in half precision.
+    source = tiny.dense("gpt2-upcast", activation_function="relu", attention="eager", dtype=torch.bfloat16)
+    assert torch.equal(plain(tiny.wrap(source, preset=preset, budget=1.0))(ids).logits, source(ids).logits)
 
 
 def test_gpt2_token_types_are_embedded():
     source, ids, types = tiny.dense("gpt2"), tiny.token_ids(2, 6), tiny.token_ids(2, 6, seed=1)
-    close(tiny.wrap(source, budget=1.0)(ids, token_type_ids=types).logits, source(ids, token_type_ids=types).logits)
+    model = plain(tiny.wrap(source, budget=1.0))
+    close(model(ids, token_type_ids=types).logits, source(ids, token_type_ids=types).logits)

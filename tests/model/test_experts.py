@@ -8,7 +8,7 @@ import reference
 import tiny
 import torch
 import torch.nn.functional as F
-from cases import NO_OPS, build, close, mask_of
+from cases import NO_OP_PRESETS, NO_OPS, build, close, each_pair, gradients, mask_of, moved, single
 from peft import LoraConfig, get_peft_model
 from test_flops import counted
 from transformers import AutoModelForCausalLM
@@ -18,12 +18,10 @@ from hf_mod import MoDConfig, MoDError
 from hf_mod.model.experts import EXPERT_WEIGHTS
 from hf_mod.quantize import quantized
 
-from .test_training import gradients, moved
-
 IDS, MASK = tiny.token_ids(2, 12), mask_of("x" * 12, "x" * 8 + "....")
 each_mixture = pytest.mark.parametrize("name", tiny.MIXTURES)
 each_no_op = pytest.mark.parametrize(("name", "preset"), NO_OPS)
-each_kind = pytest.mark.parametrize("preset", ["retrofit", "paper", "retrofit+no-ops", "paper+no-ops"])
+each_kind = pytest.mark.parametrize("preset", ["retrofit", "paper", *NO_OP_PRESETS])
 
 
 @each_mixture
@@ -41,19 +39,18 @@ def test_experts_see_only_the_kept_tokens(name, training):
 @each_no_op
 @torch.no_grad()
 def test_a_no_op_costs_nothing(name, preset):
-    model = tiny.routed(name, preset)
+    model = single(name, preset)
     (routed, spent), (_, dense) = counted(model, IDS), counted(model, IDS, budget=1.0)
     assert spent == routed.routing.projection_flops.sum()
     assert spent < 0.9 * dense
     assert 0 < routed.routing.shares[routed.routing.decisions].min() < 1
 
 
-@each_no_op
-@pytest.mark.parametrize("kernel", ["eager", "grouped_mm", "batched_mm"])
+@each_pair(name=tiny.MIXTURES, preset=NO_OP_PRESETS, kernel=["eager", "grouped_mm", "batched_mm"])
 @torch.no_grad()
 def test_the_stock_expert_kernels_get_only_real_picks(name, preset, kernel):
     """A hook sends the work to the module, as an accelerator or an adapter does."""
-    model, seen = tiny.routed(name, preset), []
+    model, seen = single(name, preset), []
     expected = model(IDS, output_routing=True)
     model.set_experts_implementation(kernel)
     model.model.backbone.layers[0].mlp.experts.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1]))
@@ -149,7 +146,7 @@ def test_gradients_under_the_joint_softmax_equal_the_references(name):
 @pytest.mark.parametrize("preset", ["paper", "paper+no-ops"])
 @torch.no_grad()
 def test_saving_loading_and_generating(name, preset, tmp_path):
-    model = tiny.routed(name, preset)
+    model = single(name, preset)
     model.save_pretrained(tmp_path)
     loaded, info = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(info.values())
@@ -167,9 +164,9 @@ def test_lora_reaches_the_experts_or_says_that_it_does_not(preset):
         warnings.filterwarnings("error", "This LoRA")
         get_peft_model(tiny.routed("llama"), LoraConfig(target_modules=["q_proj"]))
         config = LoraConfig(r=2, target_modules=[], target_parameters=EXPERT_WEIGHTS, init_lora_weights=False)
-        plain, adapted = model(IDS).logits, get_peft_model(model, config).eval()
+        original, adapted = model(IDS).logits, get_peft_model(model, config).eval()
     logits = adapted(IDS).logits
-    assert not torch.allclose(logits, plain, atol=1e-3)
+    assert not torch.allclose(logits, original, atol=1e-3)
     close(adapted.merge_and_unload()(IDS).logits, logits)
 
 

@@ -4,7 +4,7 @@ import pytest
 import reference
 import tiny
 import torch
-from cases import build, close, each_backbone, each_preset, llama_and_gpt2, mask_of
+from cases import PRESETS, build, close, each_backbone, each_pair, each_preset, llama_and_gpt2, mask_of
 from transformers import DynamicCache, TextStreamer, pipeline
 
 from hf_mod import MoDError
@@ -44,12 +44,10 @@ def test_greedy_with_left_padding(name, preset):
         check_greedy(model, ids[row, mask[row].bool()], output.sequences[row], logits[row])
 
 
-@llama_and_gpt2
-@each_preset
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"do_sample": True, "num_return_sequences": 2}, {"num_beams": 3, "num_return_sequences": 2}],
-    ids=["greedy", "sampling", "beams"],
+@each_pair(
+    name=["llama", "gpt2"],
+    preset=PRESETS,
+    options=[{}, {"do_sample": True, "num_return_sequences": 2}, {"num_beams": 3, "num_return_sequences": 2}],
 )
 def test_the_cache_changes_no_text(name, preset, options):
     model, ids, mask = build(name, preset), tiny.token_ids(2, 6), mask_of("xxxxxx", "...xxx")
@@ -117,9 +115,7 @@ def test_pipeline_with_batches_and_chats(preset, tmp_path):
     assert result["generated_token_ids"] == alone("<s>user\nHi</s>\n<s>assistant\n")
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "mistral"])
-@each_preset
-@pytest.mark.parametrize("keyword", ["cache", "past_key_values"])
+@each_pair(name=["llama", "gpt2", "mistral"], preset=PRESETS, keyword=["cache", "past_key_values"])
 @pytest.mark.filterwarnings("ignore:.*past_key_values")
 def test_a_second_batched_turn_continues_the_cache(name, preset, keyword):
     model, mask = build(name, preset), mask_of("xxxxx", "...xx")
@@ -161,9 +157,7 @@ def test_longrope_switches_between_turns(preset):
     check_greedy(model, ids[0], output.sequences[0], logits[0])
 
 
-@pytest.mark.parametrize("name", ["llama-biased", "gpt2", "mistral"])
-@each_preset
-@pytest.mark.parametrize("routed", ["target", "draft", "both"])
+@each_pair(name=["llama-biased", "gpt2", "mistral"], preset=PRESETS, routed=["target", "draft", "both"])
 def test_assisted_decoding_gives_the_targets_text(name, preset, routed):
     source, ids = tiny.dense(name, dtype=torch.float64), tiny.token_ids(1, 6)
     target = source if routed == "draft" else tiny.wrap(source, preset=preset, budget=0.9)

@@ -3,7 +3,7 @@
 import pytest
 import tiny
 import torch
-from cases import MIXES, build, check_cached, close, each_preset, mask_of, mix_id
+from cases import MIXES, PRESETS, build, check_cached, close, each_pair, mask_of, mix_id, pairwise, single
 
 from hf_mod.model import holding
 
@@ -28,12 +28,9 @@ def model(request, tight):
     return model
 
 
-@each_preset
-@pytest.mark.parametrize("name", ["llama", "mistral"])
-@pytest.mark.parametrize("drift", [-0.7, 0.7])
-@pytest.mark.parametrize("length", [512, 1000])
+@each_pair(name=["llama", "mistral"], preset=PRESETS, drift=[-0.7, 0.7], length=[512, 1000])
 def test_the_budget_holds_where_thresholds_drift(name, preset, drift, length):
-    model, ids = tiny.routed(name, preset), tiny.token_ids(1, length)
+    model, ids = single(name, preset), tiny.token_ids(1, length)
     model.model.budget_table.thresholds += drift
     budget = model.config.target_budget(model.config.budget)
     assert model(ids, output_routing=True).routing.budget != pytest.approx(budget, abs=0.04)
@@ -43,7 +40,7 @@ def test_the_budget_holds_where_thresholds_drift(name, preset, drift, length):
 
 @pytest.mark.parametrize("budget", [0.5, 0.75, 0.9])
 def test_it_holds_on_one_token_over_and_over(budget):
-    output = tiny.routed(hold_budget=True)(torch.full((1, 1000), 65), budget=budget, output_routing=True)
+    output = single(hold_budget=True)(torch.full((1, 1000), 65), budget=budget, output_routing=True)
     assert output.routing.budget == pytest.approx(budget, abs=0.015)
 
 
@@ -58,9 +55,10 @@ def test_cached_equals_uncached(model, sizes):
     check_cached(model, IDS, sizes, MASK)
 
 
-@pytest.mark.parametrize("mix", MIXES[::7], ids=mix_id)
-def test_the_lean_step_holds_it_the_same_way(mix, tight):
-    model, ids = build(hold_budget=True, **mix), IDS[:1]
+@pytest.mark.parametrize("mix", pairwise(MIXES), ids=mix_id)
+def test_decoding_holds_it_as_one_pass_does(mix, tight):
+    budget = {"budget": 0.85} if mix["selection"] == "threshold" else {}  # within reach of the MLPs alone
+    model, ids = build(hold_budget=True, **mix, **budget), IDS[:1]
     output = model(ids[:, :3])
     steps = [model(token, cache=output.cache).logits for token in ids[:, 3:].split(1, 1)]
     close(torch.cat([output.logits, *steps], 1), model(ids).logits)

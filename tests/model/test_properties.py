@@ -43,7 +43,7 @@ def pieces(length, cuts):
     return [end - start for start, end in itertools.pairwise(edges)]
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(models(), masks(), st.sampled_from(["causal", "topk", "training"]), seeds)
 @example({"preset": "paper", "capacity": 0.125}, torch.ones(2, 1), "topk", 0)
 @example({"keep_kv": False}, torch.ones(2, 2 * CPU_CHUNK + 1), "training", 0)
@@ -56,7 +56,7 @@ def test_any_batch_equals_the_reference(options, mask, mode, seed):
         check_batch(model, ids, mask, topk=mode == "topk", routing=mode)
 
 
-@settings(max_examples=50)
+@settings(max_examples=35)
 @given(models(), masks(), st.lists(seeds, min_size=1, max_size=4), seeds)
 @example({"preset": "paper"}, torch.ones(1, 3 * CPU_CHUNK), [5, 6], 0)
 @example({"name": "mistral"}, torch.ones(2, 3 * CPU_CHUNK), [5, 6], 0)

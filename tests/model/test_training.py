@@ -5,33 +5,30 @@ import reference
 import tiny
 import torch
 import torch.nn.functional as F
-from cases import build, close, each_backbone, each_preset, llama_and_gpt2, mask_of
+from cases import (
+    PRESETS,
+    build,
+    close,
+    each_backbone,
+    each_pair,
+    each_preset,
+    gradients,
+    llama_and_gpt2,
+    mask_of,
+    moved,
+)
 
 IDS = tiny.token_ids(4, 12)
 MASK = mask_of("xxxxxxxxxxxx", "xxxxxxx.....", "...xxxxxxxxx", "xx..........")
-each_recipe = pytest.mark.parametrize(
-    "recipe",
-    [
-        {},
-        {"units": "block", "keep_kv": False, "gate": "sigmoid", "budget": 0.5},
-        {"selection": "topk"},
-        {"preset": "paper"},
-        {"preset": "paper", "causal": "predictor"},
-        {"preset": "paper", "gate": "raw", "capacity": [0.25, 0.5]},
-    ],
-    ids=["retrofit", "gated blocks", "ungated top-k", "paper", "predictor", "raw gate"],
-)
-
-
-def gradients(model, *losses):
-    model.zero_grad()
-    for loss in losses:
-        loss.backward()
-    return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-
-
-def moved(model, loss):
-    return {name for name, gradient in gradients(model, loss).items() if gradient.any()}
+RECIPES = {
+    "retrofit": {},
+    "gated blocks": {"units": "block", "keep_kv": False, "gate": "sigmoid", "budget": 0.5},
+    "ungated top-k": {"selection": "topk"},
+    "paper": {"preset": "paper"},
+    "predictor": {"preset": "paper", "causal": "predictor"},
+    "raw gate": {"preset": "paper", "gate": "raw", "capacity": [0.25, 0.5]},
+}
+each_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 
 
 @each_recipe
@@ -105,17 +102,14 @@ def test_topk_gradients_equal_the_references(name):
 
 
 @each_recipe
-@pytest.mark.parametrize(
-    ("length", "options"),
-    [(12, {}), (1, {}), (12, {"budget": 1.0}), (12, {"routing": "causal"}), (12, {"routing": "topk"})],
-    ids=str,
-)
-def test_every_parameter_gets_a_gradient_even_when_idle(recipe, length, options):
+def test_every_parameter_gets_a_gradient_even_when_idle(recipe):
     """DDP hangs on a parameter without one."""
-    model, ids = build(**recipe).train(), IDS[:, :length]
-    found = gradients(model, model(ids, labels=ids, **options).loss)
-    assert found.keys() == dict(model.named_parameters()).keys()
-    assert all(gradient.isfinite().all() for gradient in found.values())
+    model = build(**recipe).train()
+    calls = [(12, {}), (1, {}), (12, {"budget": 1.0}), (12, {"routing": "causal"}), (12, {"routing": "topk"})]
+    for length, options in calls:
+        found = gradients(model, model(IDS[:, :length], labels=IDS[:, :length], **options).loss)
+        assert found.keys() == dict(model.named_parameters()).keys(), (length, options)
+        assert all(gradient.isfinite().all() for gradient in found.values()), (length, options)
 
 
 @each_recipe
@@ -152,12 +146,11 @@ def test_packed_documents_have_the_loss_of_a_batch(recipe):
     close(output.loss, model(IDS, labels=IDS).loss)
 
 
-@each_recipe
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("frozen", [False, True], ids=["all", "routers"])
+@each_pair(recipe=RECIPES, reentrant=[False, True], frozen=[False, True])
 def test_activation_checkpointing_changes_no_gradient(recipe, reentrant, frozen):
     """With dropout, so that a replay that drew other numbers would route differently."""
-    model = tiny.wrap(tiny.dense("gpt2", dtype=torch.float64, resid_pdrop=0.2, attn_pdrop=0.2), **recipe).train()
+    source = tiny.dense("gpt2", dtype=torch.float64, resid_pdrop=0.2, attn_pdrop=0.2)
+    model = tiny.wrap(source, **RECIPES[recipe]).train()
     model.model.backbone.requires_grad_(not frozen)
     calls = []
     model.model.backbone.h[0].attn.c_proj.register_forward_pre_hook(lambda *_: calls.append(1))
@@ -200,9 +193,7 @@ def test_dropout_is_the_stock_models(name, dropout):
     close(*logits)
 
 
-@llama_and_gpt2
-@each_preset
-@pytest.mark.parametrize("precision", ["bfloat16", "float16", "autocast"])
+@each_pair(name=["llama", "gpt2"], preset=PRESETS, precision=["bfloat16", "float16", "autocast"])
 def test_half_precision_training_is_finite(name, preset, precision):
     model = tiny.routed(name, preset, dtype=torch.float32 if precision == "autocast" else getattr(torch, precision))
     model.train()
