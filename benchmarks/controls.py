@@ -16,7 +16,7 @@ from hf_mod.checkpoint.devices import DTYPES
 from hf_mod.checkpoint.loading import load_model
 from hf_mod.checkpoint.text import load_examples, load_windows, window_length
 from hf_mod.convert import calibration
-from hf_mod.convert.conversion import calibration_windows
+from hf_mod.convert.sampling import calibration_windows
 from hf_mod.convert.source import attach_routing, cast_weights
 from hf_mod.convert.stream import Stream
 from hf_mod.evaluate import measure

@@ -26,22 +26,14 @@ from hf_mod.convert.spill import Spill
 from hf_mod.convert.stream import Stream
 from hf_mod.convert.thresholds import Pass, fill_table
 from hf_mod.model.budgets import Setting, even_capacities, runs_dense
-from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.flops import Unit
 from hf_mod.model.modeling_mod import MoDForCausalLM, MoDModel
 from hf_mod.progress import track
 
-TOKENS_PER_DIMENSION = 28
-MOST_TOKENS = 65_536  # by default
-FEWEST_TOKENS = 32
 KEPT_WEIGHT = 0.15  # of a token that runs the unit, in the fit of its bypass
 # The mean and spread of the scores under each gate, so that a chosen token gets about its pretrained update.
 SCORES = {"none": (0.0, 1.0), "sigmoid": (4.0, 1.0), "raw": (1.0, 0.1)}
-
-
-def default_tokens(config: MoDConfig) -> int:
-    return min(max(TOKENS_PER_DIMENSION * config.hidden_size, 4096), MOST_TOKENS)
 
 
 @torch.no_grad()

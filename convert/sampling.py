@@ -1,16 +1,23 @@
 """Samples to calibrate on: spread over the user's text, or written by the dense model when there is none."""
 
+import math
 from itertools import cycle, islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hf_mod.checkpoint.text import window_length
+from hf_mod.data import Windows
+from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.modeling_mod import MoDForCausalLM
-from hf_mod.progress import progress
+from hf_mod.progress import note, progress
 
 TEMPERATURE = 0.9
 ROWS_AT_ONCE = 32
+TOKENS_PER_DIMENSION = 28
+MOST_TOKENS = 65_536  # by default
+CHECK_WINDOWS = 4
 
 # Thresholds drift with the kind of text, so the model is started on many kinds.
 OPENINGS = (
@@ -93,3 +100,25 @@ def spaced(items: Any, count: int) -> list[int]:
     """Up to `count` of the items, evenly spaced."""
     count = min(count, len(items))
     return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]
+
+
+def default_tokens(config: MoDConfig) -> int:
+    return min(max(TOKENS_PER_DIMENSION * config.hidden_size, 4096), MOST_TOKENS)
+
+
+def calibration_windows(
+    model: MoDForCausalLM, text: Windows | None, tokenizer: Any, tokens: int | None, seed: int
+) -> tuple[Tensor, Tensor | None]:
+    """Windows to calibrate on, spread over the text, and a few others to check on if there are any to spare."""
+    wanted, length = tokens or default_tokens(model.config), window_length(model.config)
+    if text is None:
+        length = min(length, wanted)
+        count = math.ceil(wanted / length)
+        windows = sample_windows(model, tokenizer, count + min(count, CHECK_WINDOWS), length, seed)
+        return windows[:count], windows[count:]
+    count = math.ceil(wanted / len(text[0]))
+    if len(text) < count:
+        note(f"The text has {len(text) * len(text[0]):,} tokens. Calibration does better with {wanted:,}.")
+    used = spaced(range(len(text)), count)
+    spare = spaced(sorted(set(range(len(text))) - set(used)), CHECK_WINDOWS)
+    return torch.stack([text[i] for i in used]), torch.stack([text[i] for i in spare]) if spare else None

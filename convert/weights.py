@@ -1,13 +1,11 @@
-"""The tensors of a new checkpoint: the source's under their new names, and fresh routers."""
+"""The source's weights, under the names that they have in a routed checkpoint."""
 
 import copy
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
-from hf_mod.checkpoint.writing import routing_state
 from hf_mod.convert.source import Source
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
@@ -17,28 +15,22 @@ from hf_mod.progress import progress
 BACKBONE = "model.backbone."
 
 
-def fresh_routing_state(config: MoDConfig) -> dict[str, Tensor]:
+def backbone_tensors(source: Source, config: MoDConfig) -> Iterator[tuple[str, Tensor]]:
+    """Stored masks and tied copies are left out. A source that lacks a tensor of the routed model is refused."""
     with torch.device("meta"):
         model = MoDForCausalLM(copy.deepcopy(config))
-    for routing in (model.model.routes, model.model.budget_table):
-        routing.to_empty(device="cpu").apply(model._init_weights)
-    return routing_state(model)
-
-
-def backbone_tensors(source: Source) -> Iterator[tuple[str, Tensor]]:
-    """The source's weights under their new names. Stored masks and tied copies are left out."""
-    with torch.device("meta"):
-        dense = AutoModelForCausalLM.from_config(copy.deepcopy(source.config), trust_remote_code=False)
-    wanted = {BACKBONE + name: tensor.shape for name, tensor in dense.base_model.state_dict().items()}
-    head = dense.get_output_embeddings().weight
-    embedding = next(n for n, p in dense.base_model.named_parameters() if p is dense.get_input_embeddings().weight)
+    backbone = model.model.backbone
+    wanted = {name: tensor.shape for name, tensor in backbone.state_dict(prefix=BACKBONE).items()}
+    embedding = next(n for n, p in backbone.named_parameters() if p is backbone.get_input_embeddings().weight)
     tied_head = None
     if not source.config.tie_word_embeddings:
-        wanted["lm_head.weight"] = head.shape
+        wanted["lm_head.weight"] = model.lm_head.weight.shape
     with progress("Writing weights", len(wanted)) as advance:
         for stored, tensor in source.tensors():
             name = (
-                stored if stored == "lm_head.weight" else BACKBONE + stored.removeprefix(f"{dense.base_model_prefix}.")
+                stored
+                if stored == "lm_head.weight"
+                else BACKBONE + stored.removeprefix(f"{backbone.base_model_prefix}.")
             )
             if name in wanted and wanted[name] == tensor.shape:
                 del wanted[name]
@@ -46,9 +38,8 @@ def backbone_tensors(source: Source) -> Iterator[tuple[str, Tensor]]:
                 advance()
             elif name == "lm_head.weight":
                 tied_head = tensor
-        if (
-            tied_head is not None and wanted.get(BACKBONE + embedding) == tied_head.shape
-        ):  # stored under the head's name
+        # Some checkpoints store tied embeddings under the head's name alone.
+        if tied_head is not None and wanted.get(BACKBONE + embedding) == tied_head.shape:
             del wanted[BACKBONE + embedding]
             yield BACKBONE + embedding, tied_head
             advance()

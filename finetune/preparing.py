@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,9 @@ from hf_mod.checkpoint.configs import adapter_base, routed_config
 from hf_mod.checkpoint.devices import dtype_name, pick_dtype
 from hf_mod.checkpoint.loading import load_model
 from hf_mod.checkpoint.names import Name
-from hf_mod.checkpoint.text import window_length
-from hf_mod.convert.calibration import FEWEST_TOKENS, calibrate, default_tokens
-from hf_mod.convert.sampling import sample_windows
+from hf_mod.checkpoint.text import FEWEST_TOKENS, check_enough, window_length
+from hf_mod.convert.calibration import calibrate
+from hf_mod.convert.sampling import default_tokens, sample_windows
 from hf_mod.convert.source import attach_routing, cast_weights
 from hf_mod.data import Example, Packed
 from hf_mod.finetune import scratch
@@ -118,8 +119,7 @@ def sampled_text(
 
 
 def check_length(text: Packed) -> None:
-    if len(text) <= FEWEST_TOKENS and (count := sum(int(example.real.sum()) for example in text)) < FEWEST_TOKENS:
-        raise MoDError(f"There is too little text to learn from: {count} tokens. Give a few thousand or more.")
+    check_enough(sum(int(example.real.sum()) for example in islice(text, FEWEST_TOKENS)))  # each has one at least
 
 
 def set_routing(

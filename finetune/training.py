@@ -19,9 +19,8 @@ from hf_mod.checkpoint.names import Name, public_name
 from hf_mod.checkpoint.original import find_dense
 from hf_mod.checkpoint.recipe import Step, record
 from hf_mod.checkpoint.staging import check_free, flush, staged
-from hf_mod.checkpoint.text import find_tokenizer, load_examples, load_tokenizer
+from hf_mod.checkpoint.text import check_text, find_tokenizer, load_examples, load_tokenizer
 from hf_mod.checkpoint.writing import routing_state, write_checkpoint
-from hf_mod.convert.conversion import check_text
 from hf_mod.convert.thresholds import recalibrate
 from hf_mod.data import TOKEN_LIMIT, Packed
 from hf_mod.finetune import preparing, resuming
@@ -126,7 +125,7 @@ class _Run:
         settings = resolve(self.chosen)
         pick_dtype(settings.dtype, pick_device(settings.device))
         self.config, self.settings = preparing.plan(model, settings)
-        check_text(settings.data, settings.column, None)
+        check_text(settings.data, settings.column)
         if settings.data is None and (settings.packing, settings.loss_on) != (Settings.packing, Settings.loss_on):
             raise MoDError("--packing and --loss-on have no effect without --data.")
         self.dense = find_dense(None if settings.from_scratch else model, self.config, settings.reference)

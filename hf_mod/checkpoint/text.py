@@ -6,12 +6,13 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from hf_mod.checkpoint.names import Name, explained
-from hf_mod.data import TOKEN_LIMIT, Data, Packed, Tokens, Windows, load_tokens
+from hf_mod.data import TOKEN_LIMIT, Data, Packed, Tokens, Windows, check_data, load_tokens
 from hf_mod.model.errors import MoDError, check_choice
 from hf_mod.model.flops import CONTEXT
 from hf_mod.progress import note
 
 PACKINGS, LOSS_ON = ("apart", "joined"), ("answers", "all")
+FEWEST_TOKENS = 32  # to calibrate or train on
 
 
 def find_tokenizer(model: Name | PreTrainedModel, trust_remote_code: bool = False, **access: Any) -> Any:
@@ -45,6 +46,19 @@ def check_vocabulary(highest_id: int, config: PreTrainedConfig) -> None:
         raise MoDError(f"The tokenizer gives ids past the model's {config.vocab_size}. Is it this model's tokenizer?")
 
 
+def check_text(data: Data | None, column: str | None) -> None:
+    """For a command that can do without data."""
+    if data is not None:
+        check_data(data, column=column)
+    elif column is not None:
+        raise MoDError("--column has no effect without --data.")
+
+
+def check_enough(tokens: int) -> None:
+    if tokens < FEWEST_TOKENS:
+        raise MoDError(f"There is too little text to learn from: {tokens} tokens. Give a few thousand or more.")
+
+
 def _load_text(
     data: Data, column: str | None, tokenizer: Any, config: PreTrainedConfig, limit: int = TOKEN_LIMIT
 ) -> Tokens:
@@ -56,11 +70,11 @@ def _load_text(
 
 
 def load_windows(
-    data: Data, column: str | None, tokenizer: Any, config: PreTrainedConfig, length: int, fewest: int = 0
+    data: Data, column: str | None, tokenizer: Any, config: PreTrainedConfig, length: int, to_learn: bool = False
 ) -> Windows:
     tokens = _load_text(data, column, tokenizer, config)
-    if len(tokens) < fewest:
-        raise MoDError(f"There is too little text to learn from: {len(tokens)} tokens. Give a few thousand or more.")
+    if to_learn:
+        check_enough(len(tokens))
     return tokens.windows(length)
 
 

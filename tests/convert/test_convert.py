@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_mod import MoDError, MoDForCausalLM
 from hf_mod.checkpoint import writing
-from hf_mod.convert import conversion, convert
+from hf_mod.convert import convert, output
 from hf_mod.convert.stream import Stream
 from hf_mod.evaluate import evaluate
 
@@ -216,7 +216,7 @@ def test_a_late_failure_leaves_nothing(failure, run, source, tmp_path, monkeypat
     def fail(*arguments, **options):
         raise failure
 
-    monkeypatch.setattr(conversion, "record", fail)
+    monkeypatch.setattr(output, "record", fail)
     result = run("convert", source, tmp_path / "new" / "out", "--no-calibrate")
     assert result.status != 0
     assert result.err.splitlines()[-1].startswith("error: ")

@@ -1,0 +1,30 @@
+"""What a conversion was asked for, checked before any weight is read."""
+
+from typing import Any
+
+from hf_mod.checkpoint.arguments import Capacity, check_amount
+from hf_mod.convert.source import Source
+from hf_mod.model.configuration_mod import MoDConfig, check_routing_names
+from hf_mod.model.errors import MoDError
+
+
+def refuse_without_calibration(**options: Any) -> None:
+    """These options only steer calibration, so each must be None."""
+    if unused := [name.replace("_", "-") for name, value in options.items() if value is not None]:
+        raise MoDError(f"--{unused[0]} has no effect with --no-calibrate. Give it to `hf-mod finetune` instead.")
+
+
+def configure(
+    source: Source,
+    budget: float | None,
+    preset: str,
+    capacity: Capacity | None,
+    routing: dict[str, Any],
+    calibrate: bool,
+) -> MoDConfig:
+    check_routing_names(routing)
+    check_amount(budget, capacity)
+    amount = {"budget": budget} if calibrate else {"budget": 1.0, "budgets": [1.0]}
+    return MoDConfig(
+        text_config=source.config, preset=preset, capacity=capacity, source=source.name, **amount, **routing
+    )
