@@ -21,10 +21,11 @@ from hf_mod.convert.source import attach_routing, cast_weights
 from hf_mod.convert.stream import Stream
 from hf_mod.evaluate import measure
 from hf_mod.finetune.batches import Batches
+from hf_mod.finetune.choices import gather
 from hf_mod.finetune.loop import Loop
 from hf_mod.finetune.metrics import Metrics
 from hf_mod.finetune.processes import Processes
-from hf_mod.finetune.settings import gather, resolve
+from hf_mod.finetune.settings import resolve
 from hf_mod.finetune.student import Student
 from hf_mod.model.flops import Costs
 

@@ -21,12 +21,11 @@ from hf_mod.data import Example, Packed
 from hf_mod.finetune import scratch
 from hf_mod.finetune.batches import Batches, whole_windows
 from hf_mod.finetune.processes import Processes
-from hf_mod.finetune.settings import Settings
+from hf_mod.finetune.settings import BUDGET_RANGE, Settings
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 
-BUDGET_RANGE = 0.5, 0.9
 MOST_SAMPLED_WINDOWS = 256
 
 

@@ -7,15 +7,9 @@ from typing import Any
 from hf_mod.checkpoint.configs import read_config
 from hf_mod.checkpoint.names import Name
 from hf_mod.checkpoint.stored import digest, stored_tensors
-from hf_mod.finetune.settings import Settings, flag
+from hf_mod.finetune.settings import ABOUT, Settings, flag
 from hf_mod.finetune.state import ResumeError, RunFolder
 from hf_mod.model.errors import MoDError
-
-# The others may change: how long and how fast to train, on what hardware, and what to report.
-FIXED = (
-    *("from_scratch", "preset", "routing", "train", "lm_weight", "lora_rank", "seed", "eval_windows"),
-    *("budget", "budget_range", "capacity", "anneal", "column", "packing", "loss_on", "length", "max_tokens"),
-)
 
 
 def saved_facts(folder: RunFolder, resume: bool) -> dict[str, Any] | None:
@@ -42,7 +36,7 @@ def model_fingerprint(model: Name, weights: bool = True) -> str:
 
 
 def check_same_settings(facts: dict[str, Any], settings: Settings) -> None:
-    for name in FIXED:
+    for name in (name for name, about in ABOUT.items() if about.fixed):
         if (saved := facts["settings"].get(name, getattr(Settings, name))) != getattr(settings, name):
             raise MoDError(f"The run was started with {flag(name)} {saved}, so it cannot be resumed with another.")
 

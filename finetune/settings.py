@@ -1,18 +1,18 @@
-"""The settings of a run: defaults, under a YAML recipe, under what was asked for directly."""
+"""The settings of a run. Each is declared here once; the flags, the recipe's keys and the checks follow from that."""
 
-import difflib
+# ruff: noqa: RUF009 (`_setting` returns a dataclass field, not a shared default)
+
 import os
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
-from pathlib import Path
-from types import NoneType
-from typing import Any, get_args, get_type_hints
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import yaml
 
 from hf_mod.checkpoint.arguments import check_amount, check_count
-from hf_mod.checkpoint.names import Name
-from hf_mod.checkpoint.text import LOSS_ON, PACKINGS
+from hf_mod.checkpoint.text import FEWEST_TOKENS, LOSS_ON, PACKINGS
 from hf_mod.model.configuration_mod import check_routing_names
 from hf_mod.model.errors import MoDError, check_choice
 
@@ -20,66 +20,133 @@ STEPS = 160
 ROUTING_RATE, WARM_UP = 2.5e-4, 8
 SCRATCH_WARM_UP = 200
 BACKBONE_RATES = {"lora": 3e-4, "all": 1e-5}
-_LORA = {"lora_rank": 16, "routers_first": 0.25, "adapter": False}
-_CHOICES = {
-    "train": ("routers", "lora", "all"),
-    "packing": PACKINGS,
-    "loss_on": LOSS_ON,
-    "mixed_precision": ("no", "bf16", "fp16"),
-}
-_LEAST = {"steps": 1, "batch_size": 1, "accumulate": 1, "lora_rank": 1, "eval_windows": 1, "max_tokens": 32}
-_LEAST |= {"warm_up": 0, "save_every": 0, "eval_every": 0}
-_KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+BUDGET_RANGE = 0.5, 0.9
+LORA = {"lora_rank": 16, "routers_first": 0.25, "adapter": False}
+PRECISIONS = "no", "bf16", "fp16"
+
+Check = Callable[[str, Any], None]  # given a flag and its value, it raises MoDError or returns
+
+
+class About(NamedTuple):
+    help: str | None  # None where other commands have the same option, and cli/options.py describes it
+    usual: object  # the default that the help shows
+    check: Check | None
+    fixed: bool  # whether a resumed run must keep it. Length, speed, hardware and reporting may change.
+
+
+def _setting(
+    help: str | None = None,
+    default: Any = None,
+    *,
+    usual: object = None,
+    check: Check | None = None,
+    fixed: bool = False,
+) -> Any:
+    """A `default` of None stands for one that depends on other settings or on the model. `usual` then describes it."""
+    shown = default if usual is None and default is not False else usual
+    return field(default=default, metadata={"about": About(help, shown, check, fixed)})
+
+
+def _one_of(*choices: str) -> Check:
+    return partial(check_choice, choices=choices)
+
+
+def _at_least(least: int) -> Check:
+    return partial(check_count, least=least)
+
+
+def _positive(flag: str, value: float) -> None:
+    if not 0 < value < 1e30:
+        raise MoDError(f"{flag} must be above 0 and finite, not {value}.")
+
+
+def _loss_weight(flag: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise MoDError(f"{flag} must be from 0 (distillation alone) to 1, not {value}.")
+
+
+def _share_of_run(flag: str, value: float) -> None:
+    if not 0 <= value < 1:
+        raise MoDError(f"{flag} is a share of the run, from 0 to under 1, not {value}.")
+
+
+def _two_budgets(flag: str, span: list[float]) -> None:
+    if not (len(span) == 2 and 0 < span[0] <= span[1] <= 1):
+        raise MoDError(f"{flag} takes the lowest budget and the highest, such as 0.5 0.9, not {span}.")
+
+
+def _rate(rate: float) -> str:
+    return np.format_float_scientific(rate, trim="-", exp_digits=1)
 
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/fine-tuning.md describes each. None stands for a default that depends on the others, or on the model."""
+    """docs/fine-tuning.md describes each at more length."""
 
-    data: list[str] | None = None
-    column: str | None = None
-    packing: str = "apart"
-    loss_on: str = "answers"
-    length: int | None = None
-    max_tokens: int | None = None
+    data: list[str] | None = _setting()
+    column: str | None = _setting(fixed=True)
+    packing: str = _setting(
+        "Documents that share a window are kept apart, or joined.", "apart", check=_one_of(*PACKINGS), fixed=True
+    )
+    loss_on: str = _setting(
+        "In chats and completions, predict the answers, or all.", "answers", check=_one_of(*LOSS_ON), fixed=True
+    )
+    length: int | None = _setting(fixed=True)
+    max_tokens: int | None = _setting(
+        "The most tokens to read.", usual="50M, or what --steps needs", check=_at_least(FEWEST_TOKENS), fixed=True
+    )
 
-    from_scratch: bool = False
-    preset: str | None = None
-    routing: dict[str, Any] | None = None
+    from_scratch: bool = _setting("Train a fresh model. MODEL gives only the config and tokenizer.", False, fixed=True)
+    preset: str | None = _setting("From scratch: paper or retrofit.", usual="MODEL's, or paper", fixed=True)
+    routing: dict[str, Any] | None = _setting(fixed=True)
 
-    train: str | None = None
-    lm_weight: float | None = None
-    reference: str | None = None
-    lora_rank: int | None = None
-    routers_first: float | None = None
-    adapter: bool | None = None
+    train: str | None = _setting(
+        "routers (with bypasses), lora or all.", usual="routers", check=_one_of("routers", "lora", "all"), fixed=True
+    )
+    lm_weight: float | None = _setting(
+        "0 distils; 1 is the language-model loss.", usual=0, check=_loss_weight, fixed=True
+    )
+    reference: str | None = _setting("The teacher.", usual="the original dense model")
+    lora_rank: int | None = _setting("The rank of LoRA.", usual=LORA["lora_rank"], check=_at_least(1), fixed=True)
+    routers_first: float | None = _setting(
+        "Share of the run before LoRA joins.", usual=LORA["routers_first"], check=_share_of_run
+    )
+    adapter: bool | None = _setting("Save LoRA and routing as a PEFT adapter, not merged.")
 
-    budget: float | None = None
-    budget_range: list[float] | None = None
-    hold_budget: bool | None = None
-    capacity: list[float] | None = None
-    anneal: float | None = None
+    budget: float | None = _setting("The main budget to train for.", usual="the model's", fixed=True)
+    budget_range: list[float] | None = _setting(
+        "Train at these too.", usual="{} {}".format(*BUDGET_RANGE), check=_two_budgets, fixed=True
+    )
+    hold_budget: bool | None = _setting()
+    capacity: list[float] | None = _setting(fixed=True)
+    anneal: float | None = _setting(
+        "Share of the run over which the capacity falls from 1.", check=_share_of_run, fixed=True
+    )
 
-    steps: int | None = None
-    max_minutes: float | None = None
-    max_flops: float | None = None
-    batch_size: int = 1
-    accumulate: int | None = None
-    learning_rate: float | None = None
-    backbone_rate: float | None = None
-    warm_up: int | None = None
-    clip: float = 1.0
-    seed: int = 0
+    steps: int | None = _setting("Optimiser steps.", usual=f"{STEPS}, unless a --max ends the run", check=_at_least(1))
+    max_minutes: float | None = _setting("End the training after this long.", check=_positive)
+    max_flops: float | None = _setting("End the training after this many FLOPs.", check=_positive)
+    batch_size: int = _setting("Windows at a time in each process.", 1, check=_at_least(1))
+    accumulate: int | None = _setting("Batches in a step.", usual=1, check=_at_least(1))
+    learning_rate: float | None = _setting("The routing's peak rate.", usual=_rate(ROUTING_RATE), check=_positive)
+    backbone_rate: float | None = _setting(
+        "The backbone's peak rate.",
+        usual=", ".join(f"{_rate(rate)} for {train}" for train, rate in BACKBONE_RATES.items()),
+        check=_positive,
+    )
+    warm_up: int | None = _setting("Steps up to the peak rate.", usual=WARM_UP, check=_at_least(0))
+    clip: float = _setting("The largest gradient norm.", 1.0, usual=1, check=_positive)
+    seed: int = _setting("Seed for all that is random.", 0, fixed=True)
 
-    device: str | None = None
-    dtype: str | None = None
-    mixed_precision: str | None = None
-    gradient_checkpointing: bool = False
+    device: str | None = _setting()
+    dtype: str | None = _setting()
+    mixed_precision: str | None = _setting("no, bf16 or fp16.", usual="Accelerate's", check=_one_of(*PRECISIONS))
+    gradient_checkpointing: bool = _setting("Recompute activations, to save memory.", False)
 
-    save_every: int = 100
-    eval_every: int = 100
-    eval_windows: int = 4
-    log_with: list[str] | None = None
+    save_every: int = _setting("Steps between checkpoints; 0 for none.", 100, check=_at_least(0))
+    eval_every: int = _setting("Steps between evaluations; 0 for none.", 100, check=_at_least(0))
+    eval_windows: int = _setting("Windows to hold out.", 4, check=_at_least(1), fixed=True)
+    log_with: list[str] | None = _setting("An Accelerate tracker, such as tensorboard.")
 
     @property
     def windows_per_process(self) -> int:
@@ -94,47 +161,24 @@ class Settings:
         return yaml.safe_dump({k: v for k, v in asdict(self).items() if v is not None}, sort_keys=False)
 
 
+ABOUT: dict[str, About] = {setting.name: setting.metadata["about"] for setting in fields(Settings)}
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def gather(recipe: Name | None, given: Mapping[str, Any]) -> dict[str, Any]:
-    """What the user has set, in the recipe or over it."""
-    below, above = {} if recipe is None else _typed(_read(Path(recipe)), f" in {recipe}"), _typed(given, "")
-    if "train" in below and above.get("train", below["train"]) != below["train"]:  # these went with the recipe's mode
-        below = {name: value for name, value in below.items() if name not in (*_LORA, "backbone_rate")}
-    if above.keys() & {"budget", "capacity"}:  # each decides the other
-        below = {name: value for name, value in below.items() if name not in ("budget", "capacity")}
-    if "routing" in below and "routing" in above:
-        above["routing"] = below["routing"] | above["routing"]
-    return below | above
 
 
 def resolve(chosen: Mapping[str, Any]) -> Settings:
     """Check the settings, and fill in each default that does not depend on the model."""
     settings = Settings(**chosen)
-    for name, choices in _CHOICES.items():
-        if getattr(settings, name) is not None:
-            check_choice(flag(name), getattr(settings, name), choices)
-    for name, least in _LEAST.items():
-        if getattr(settings, name) is not None:
-            check_count(flag(name), getattr(settings, name), least)
-    for name in ("learning_rate", "backbone_rate", "max_minutes", "max_flops", "clip"):
-        if (value := getattr(settings, name)) is not None and not 0 < value < 1e30:
-            raise MoDError(f"{flag(name)} must be above 0 and finite, not {value}.")
-    if not 0 <= (settings.lm_weight or 0) <= 1:
-        raise MoDError(f"--lm-weight must be from 0 (distillation alone) to 1, not {settings.lm_weight}.")
-    for name in ("routers_first", "anneal"):
-        if not 0 <= (value := getattr(settings, name) or 0) < 1:
-            raise MoDError(f"{flag(name)} is a share of the run, from 0 to under 1, not {value}.")
+    for name, about in ABOUT.items():
+        if about.check is not None and (value := getattr(settings, name)) is not None:
+            about.check(flag(name), value)
     check_amount(settings.budget, settings.capacity)
-    if (span := settings.budget_range) is not None and not (len(span) == 2 and 0 < span[0] <= span[1] <= 1):
-        raise MoDError(f"--budget-range takes the lowest budget and the highest, such as 0.5 0.9, not {span}.")
-
     _check_start(settings)
     train = settings.train or ("all" if settings.from_scratch else "routers")
     defaults: dict[str, Any] = {"backbone_rate": BACKBONE_RATES.get(train)}
-    defaults |= _LORA if train == "lora" else dict.fromkeys(_LORA)
+    defaults |= LORA if train == "lora" else dict.fromkeys(LORA)
     for name, default in defaults.items():
         if default is None and getattr(settings, name) not in (None, False):
             advice = "Leave it out" if settings.from_scratch else "Add --train lora"
@@ -147,7 +191,7 @@ def resolve(chosen: Mapping[str, Any]) -> Settings:
     # `accelerate launch` passes on these two settings of its own.
     defaults["accumulate"] = int(os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", 1))
     launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-    check_choice("Accelerate's mixed precision", launched, _CHOICES["mixed_precision"])
+    check_choice("Accelerate's mixed precision", launched, PRECISIONS)
     defaults["mixed_precision"] = None if launched == "no" else launched
     return replace(settings, **{name: value for name, value in defaults.items() if getattr(settings, name) is None})
 
@@ -162,63 +206,3 @@ def _check_start(settings: Settings) -> None:
     elif settings.train not in (None, "all"):
         raise MoDError(f"--from-scratch trains all of the weights. Leave out --train {settings.train}.")
     check_routing_names(settings.routing or {})
-
-
-def _read(file: Path) -> dict[Any, Any]:
-    try:
-        content = file.read_bytes()
-        values, tree = yaml.safe_load(content), yaml.compose(content, yaml.SafeLoader)
-    except OSError as error:
-        raise MoDError(f"Cannot read the recipe {file}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = "" if mark is None else f", line {mark.line + 1},"
-        raise MoDError(f"{file}{place} is not valid YAML: {getattr(error, 'problem', error)}.") from None
-    if values is None or tree is None:
-        return {}
-    if not isinstance(values, dict):
-        raise MoDError(f'{file} must be a list of lines such as "steps: 200".')
-    names = [str(key.value).replace("-", "_") for key, _ in tree.value]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise MoDError(f'{file} sets "{twice[0]}" twice. Keep one.')
-    return {str(name).replace("-", "_"): value for name, value in values.items()}
-
-
-def _typed(values: Mapping[str, Any], where: str) -> dict[str, Any]:
-    known, hints = [field.name for field in fields(Settings)], get_type_hints(Settings)
-    typed: dict[str, Any] = {}
-    for name, value in values.items():
-        if name not in known:
-            near = difflib.get_close_matches(name, known, 1)
-            advice = f'Did you mean "{near[0]}"?' if near else f"These are: {', '.join(known)}."
-            raise MoDError(f'"{name}"{where} is not a setting. {advice}')
-        if value is None:
-            continue
-        kind = next((each for each in get_args(hints[name]) if each is not NoneType), hints[name])
-        if name == "routing":
-            if not isinstance(value, Mapping):
-                raise MoDError(f'"routing"{where} must map names to values, such as {{gate: raw}}, not {value!r}.')
-            typed[name] = {str(key): list(each) if isinstance(each, tuple) else each for key, each in value.items()}
-        elif get_args(kind):
-            items = value if isinstance(value, list | tuple) else [value]
-            typed[name] = [_convert(item, get_args(kind)[0], f'Each of "{name}"{where}') for item in items]
-        elif name == "mixed_precision" and value is False:  # YAML's reading of "no"
-            typed[name] = "no"
-        else:
-            typed[name] = _convert(value, kind, f'"{name}"{where}')
-    return typed
-
-
-def _convert(value: Any, kind: type, label: str) -> Any:
-    if kind is str and isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if kind is str and type(value).__module__ == "torch":  # a dtype or a device
-        return str(value).removeprefix("torch.")
-    if kind is float and not isinstance(value, bool):
-        try:
-            return float(value)  # YAML reads 5e-4 as text
-        except (TypeError, ValueError):
-            pass
-    if type(value) is not kind:
-        raise MoDError(f"{label} must be {_KINDS[kind]}, not {value!r}.")
-    return value

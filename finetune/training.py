@@ -25,11 +25,12 @@ from hf_mod.convert.thresholds import recalibrate
 from hf_mod.data import TOKEN_LIMIT, Packed
 from hf_mod.finetune import preparing, resuming
 from hf_mod.finetune.batches import Batches, whole_windows
+from hf_mod.finetune.choices import gather
 from hf_mod.finetune.loop import Loop, planned_steps
 from hf_mod.finetune.metrics import PLOT, Metrics, plot
 from hf_mod.finetune.processes import Processes
 from hf_mod.finetune.saving import backbone_tensors, write_adapter
-from hf_mod.finetune.settings import Settings, gather, resolve
+from hf_mod.finetune.settings import Settings, resolve
 from hf_mod.finetune.state import ResumeError, RunFolder
 from hf_mod.finetune.student import Student
 from hf_mod.hub.upload import destination, retry_advice, upload

@@ -9,16 +9,15 @@ from hf_mod.model.configuration_mod import ROUTING_FIELDS
 
 _OPTIONS = {
     "convert": ("column", "preset", "budget", "capacity", "tokens", "dtype", "seed"),
-    "finetune": (
-        *("preset", "column", "packing", "loss_on", "length", "max_tokens", "train", "lm_weight", "reference"),
-        *("lora_rank", "routers_first", "budget", "budget_range", "capacity", "anneal", "steps", "max_minutes"),
-        *("max_flops", "batch_size", "accumulate", "learning_rate", "backbone_rate", "warm_up", "clip", "dtype"),
-        *("mixed_precision", "eval_windows", "seed"),
-    ),
     "eval": (
         *("column", "packing", "loss_on", "budget", "capacity", "reference", "windows", "length", "dtype", "quantize"),
     ),
 }
+# Every other setting that a fine-tuning step records is an option that decides the weights.
+_NOT_REPEATED = (
+    *("planned_steps", "tokens", "flops", "config", "processes", "routing"),
+    *("save_every", "eval_every", "log_with"),
+)
 _SWITCHES = {
     ("calibrate", False): "--no-calibrate",
     ("trust_remote_code", True): "--trust-remote-code",
@@ -37,7 +36,7 @@ def commands(steps: list[Step], source: str | None) -> list[str]:
             model = f"./{model}" if model.startswith("-") else model
         if step.command == "eval":
             lines.append(shlex.join(["hf-mod", "eval", model, *_options(step)]))
-        elif step.command in _OPTIONS:
+        elif step.command in ("convert", "finetune"):
             processes = step.settings.get("processes", 1)
             launcher = f"torchrun --nproc_per_node {processes} -m hf_mod." if processes > 1 else "hf-mod "
             line = launcher + shlex.join([step.command, model, model := f"step-{number}", *_options(step)])
@@ -53,8 +52,8 @@ def _options(step: Step) -> list[str]:
         settings["capacity"] = None  # each decides the other
     sources = step.sources or ([] if step.data in (None, SAMPLED) else [str(step.data)])
     words = [word for source in sources for word in ("--data", source)]
-    for name in _OPTIONS[step.command]:
-        if (value := settings.get(name)) is not None:
+    for name in _OPTIONS.get(step.command) or [name for name in settings if name not in _NOT_REPEATED]:
+        if (value := settings.get(name)) is not None and not isinstance(value, bool):
             value = ",".join(map(str, value)) if name == "capacity" and isinstance(value, list) else value
             words += [f"--{name.replace('_', '-')}", *map(str, value if isinstance(value, list) else [value])]
     words += [switch for (name, value), switch in _SWITCHES.items() if settings.get(name) is value]
