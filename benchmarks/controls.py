@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from hf_mod import MoDConfig, MoDForCausalLM
 from hf_mod.checkpoint.devices import DTYPES
 from hf_mod.checkpoint.loading import load_model
 from hf_mod.checkpoint.text import load_examples, load_windows, window_length
-from hf_mod.convert import calibration
+from hf_mod.convert.calibration import fit_units
 from hf_mod.convert.sampling import calibration_windows
 from hf_mod.convert.source import attach_routing, cast_weights
 from hf_mod.convert.stream import Stream
@@ -28,14 +27,27 @@ from hf_mod.finetune.processes import Processes
 from hf_mod.finetune.settings import resolve
 from hf_mod.finetune.student import Student
 from hf_mod.model.flops import Costs
+from hf_mod.model.routers import Affine
 
 BUDGET = 0.75
+
+
+class _Overruled(Affine):
+    """A router whose scores are replaced."""
+
+    def __init__(self, router: Affine, scores: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(router.weight.shape[1], 1)
+        self.weight, self.bias, self.scores = router.weight, router.bias, scores
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.scores(super().forward(x))
 
 
 def _routed(dense: Any, scores: Callable[[Tensor], Tensor], **routing: Any) -> MoDForCausalLM:
     model = attach_routing(dense, MoDConfig(text_config=dense.config, routing_loss_weight=0.0, **routing))
     for route in model.model.routes.values():
-        route.router.register_forward_hook(lambda module, inputs, output: scores(output))
+        route.router = _Overruled(route.router, scores)
+    model.set_engine("torch")  # the others read a router's weights, and never call it
     return model.requires_grad_(False)
 
 
@@ -43,15 +55,13 @@ def _never(scores: Tensor) -> Tensor:
     return torch.full_like(scores, -100.0)
 
 
-def _calibrated(model: MoDForCausalLM, windows: Tensor) -> MoDForCausalLM:
+def _calibrated(model: MoDForCausalLM, windows: Tensor, **rules: Any) -> MoDForCausalLM:
     """The usual fits, without the thresholds of other budgets."""
-
-    def fill_table(decoder: Any, windows: Tensor, capacities: Tensor, own: Any) -> None:
-        decoder.budget_table.capacities = capacities.to(decoder.budget_table.capacities)
-        decoder.budget_table.thresholds[decoder.config.budgets.index(BUDGET)] = own.thresholds
-
-    with patch.object(calibration, "fill_table", fill_table):
-        calibration.calibrate(model, windows, None, 0)
+    capacities, own = fit_units(model, windows, None, 0, **rules)
+    assert own is not None
+    table = model.model.budget_table
+    table.capacities = capacities.to(table.capacities)
+    table.thresholds[model.config.budgets.index(BUDGET)] = own.thresholds
     return model
 
 
@@ -70,8 +80,7 @@ def static_units(dense: Any, windows: Tensor) -> MoDForCausalLM:
         replaced = order[saved[order].cumsum(0) <= (1 - BUDGET) * costs.dense]
         return torch.ones(len(config.budgets), len(saved)).index_fill(1, replaced, 0.0)
 
-    with patch.object(calibration, "by_damage", all_or_nothing), patch.object(Stream, "threshold", return_value=0.0):
-        return _calibrated(_routed(dense, _never), windows)
+    return _calibrated(_routed(dense, _never), windows, allocate=all_or_nothing, place=lambda *_: 0.0)
 
 
 @torch.no_grad()

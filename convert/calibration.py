@@ -6,6 +6,7 @@ memory; the dense stream waits on disk.
 
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -20,25 +21,44 @@ from hf_mod.convert.fitting import (
     fit_router,
     sensitivity,
     squared_size,
-    token_weights,
+    weigh_tokens,
 )
 from hf_mod.convert.spill import Spill
 from hf_mod.convert.stream import Stream
 from hf_mod.convert.thresholds import Pass, fill_table
 from hf_mod.model.budgets import Setting, even_capacities, runs_dense
+from hf_mod.model.choice import PLAIN
+from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.flops import Unit
 from hf_mod.model.modeling_mod import MoDForCausalLM, MoDModel
 from hf_mod.progress import track
 
 KEPT_WEIGHT = 0.15  # of a token that runs the unit, in the fit of its bypass
-# The mean and spread of the scores under each gate, so that a chosen token gets about its pretrained update.
+# The scores' mean and standard deviation under each gate, so that a chosen token gets about its pretrained update.
 SCORES = {"none": (0.0, 1.0), "sigmoid": (4.0, 1.0), "raw": (1.0, 0.1)}
+
+Placement = Callable[[Stream, Tensor, float], float]
+
+
+def calibrate(model: MoDForCausalLM, windows: Tensor, scratch: Path | None, seed: int) -> None:
+    """Fit the routing of a frozen model in `eval()` on `windows`, [count, length], spilling into `scratch`."""
+    fill_table(model.model, windows, *fit_units(model, windows, scratch, seed))
 
 
 @torch.no_grad()
-def calibrate(model: MoDForCausalLM, windows: Tensor, scratch: Path | None, seed: int) -> None:
-    """Fit the routing of a frozen model in `eval()` on `windows`, [count, length], spilling into `scratch`."""
+def fit_units(
+    model: MoDForCausalLM,
+    windows: Tensor,
+    scratch: Path | None,
+    seed: int,
+    allocate: Callable[[MoDConfig, Tensor], Tensor] = by_damage,
+    place: Placement = Stream.threshold,
+) -> tuple[Tensor, Pass | None]:
+    """Fit the routers and bypasses. Returns the capacities, [budgets, units], and any pass at the model's budget.
+
+    `allocate` turns the predicted damage into capacities, and `place` a unit's scores and capacity into its threshold.
+    """
     decoder, config = model.model, model.config
     stream = Stream(decoder, windows)
     _check_room(scratch, len(stream.units()) * (stream.x.nbytes + 4 * config.hidden_size**2))
@@ -50,13 +70,12 @@ def calibrate(model: MoDForCausalLM, windows: Tensor, scratch: Path | None, seed
         if not stream.x.isfinite().all():
             raise MoDError("The source model's activations are not finite. Check its weights, or use --dtype float32.")
         log_damage = _fit_backwards(model, stream, spill, seed)
-        capacities = even_capacities(config) if config.selection == "topk" else by_damage(config, log_damage)
+        capacities = even_capacities(config) if config.selection == "topk" else allocate(config, log_damage)
         own, budget = None, config.target_budget(config.budget)
         if config.bypass_rank and budget < 1:
             stream.x = spill[stream.units()[0]]
-            own = _refit_routed(stream, spill, capacities[config.budgets.index(budget)])
-    del stream
-    fill_table(decoder, windows, capacities, own)
+            own = _refit_routed(stream, spill, capacities[config.budgets.index(budget)], place)
+    return capacities, own
 
 
 def _check_room(scratch: Path | None, needed: int) -> None:
@@ -78,7 +97,7 @@ def _output_gradients(model: MoDForCausalLM, x: Tensor, seed: int) -> Tensor:
     for part, gradient in zip(x.split(256), gradients.split(256), strict=True):
         with torch.enable_grad():
             leaf = part.clone().requires_grad_()
-            logits = model.head(model.model.final_norm(leaf))
+            logits = model.head(model.model.final_norm(leaf), PLAIN)
         p = logits.detach().float().softmax(-1)
         signs = torch.randint(2, (p.shape[1] + len(p) - 1,), generator=generator).to(p) * 2 - 1
         slope = p.sqrt().mul_(signs.unfold(0, p.shape[1], 1))
@@ -102,16 +121,16 @@ def _fit_backwards(model: MoDForCausalLM, stream: Stream, spill: Spill, seed: in
             gradients[rows] += torch.autograd.grad(update, x, gradients[rows])[0]
         if unit.name not in decoder.routes:
             continue
-        route, z, missed = decoder.routes[unit.name], stream.normalised(unit)[free].float(), updates[free].float()
+        route, normalised = decoder.routes[unit.name], stream.normalised(unit)
+        z, missed = normalised[free].float(), updates[free].float()
         regression = Regression(z, z.new_ones(len(z)))
         spill[unit, "metric"] = factor = sensitivity(g)
         if route.bypass is not None:
             fit_bypass(route.bypass, regression, missed, factor)
             missed -= route.bypass(z).to(missed)
-        spill[unit, "weights"] = weights = token_weights(g, factor, missed)
-        damage = weights * squared_size(missed, factor)
+        spill[unit, "weights"], damage = weigh_tokens(g, factor, missed)
         if unit.kind == "experts":
-            picks = stream.picks(unit, stream.normalised(unit))
+            picks = stream.picks(unit, normalised)
             logits = picks.logits.gather(1, picks.experts)[free].float()
             log_damage[unit] = summarise(fit_no_ops(route.router, regression, z, damage, logits))
         else:
@@ -127,28 +146,39 @@ def _fit_scores(decoder: MoDModel, unit: Unit, regression: Regression, z: Tensor
     return log_damage
 
 
-def _refit_routed(stream: Stream, spill: Spill, capacities: Tensor) -> Pass:
-    """In order, refit each bypass to the tokens that will really take it, and each router to what the bypass misses."""
-    decoder, free, thresholds = stream.decoder, stream.free, []
+def _refit_routed(stream: Stream, spill: Spill, capacities: Tensor, place: Placement) -> Pass:
+    """Refit the units in order, each on the stream that the routed units before it leave."""
+    decoder, thresholds = stream.decoder, []
     wanted: dict[Unit, float] = dict(zip(decoder.costs.units, capacities.tolist(), strict=True))
     for unit in track(stream.units(), "Refitting on the routed stream"):
-        if unit in wanted:
-            z = stream.normalised(unit)
-            scores = stream.scores(unit, z)
-            thresholds.append(stream.threshold(scores, wanted[unit]))
-        if unit not in wanted or runs_dense(decoder.config, wanted[unit]):
-            stream.advance(unit, None)
+        if unit in wanted and not runs_dense(decoder.config, wanted[unit]):
+            thresholds.append(_refit_unit(stream, spill, unit, wanted[unit], place))
             continue
-        updates = [stage.update(stream.x[rows], z[rows], stage.batch.tokens) for stage, rows in stream.parts(unit)]
-        inputs, targets = z[free].float(), torch.cat(updates)[free].float()
-        bypass, factor = decoder.routes[unit.name].bypass, spill[unit, "metric"]
-        weights = torch.where(scores > thresholds[-1], KEPT_WEIGHT, 1.0)[free]
-        fit_bypass(bypass, Regression(inputs, weights), targets, factor)
-        damage = spill[unit, "weights"] * squared_size(targets - bypass(inputs).to(targets), factor)
-        _fit_scores(decoder, unit, Regression(inputs, torch.ones_like(weights)), inputs, damage)
-        scores = stream.scores(unit, z)
-        thresholds[-1] = stream.threshold(scores, wanted[unit])
-        weights = torch.where(scores > thresholds[-1], KEPT_WEIGHT, 1.0)[free]
-        fit_bypass(bypass, Regression(inputs, weights), targets, factor)
-        stream.advance(unit, Setting(wanted[unit], thresholds[-1]))
+        if unit in wanted:
+            thresholds.append(place(stream, stream.scores(unit, stream.normalised(unit)), wanted[unit]))
+        stream.advance(unit, None)
     return Pass(torch.tensor(thresholds), stream.saved)
+
+
+def _refit_unit(stream: Stream, spill: Spill, unit: Unit, capacity: float, place: Placement) -> float:
+    """Fit the bypass to the tokens that take it, the router to what it misses, and the bypass again; then run the unit.
+
+    Returns its threshold.
+    """
+    z, updates = stream.normalised(unit), stream.updates(unit)
+    inputs, targets = z[stream.free].float(), updates[stream.free].float()
+    bypass, factor = stream.decoder.routes[unit.name].bypass, spill[unit, "metric"]
+
+    def fit_to_skipped() -> float:
+        scores = stream.scores(unit, z)
+        threshold = place(stream, scores, capacity)
+        weights = torch.where(scores > threshold, KEPT_WEIGHT, 1.0)[stream.free]
+        fit_bypass(bypass, Regression(inputs, weights), targets, factor)
+        return threshold
+
+    fit_to_skipped()
+    damage = spill[unit, "weights"] * squared_size(targets - bypass(inputs).to(targets), factor)
+    _fit_scores(stream.decoder, unit, Regression(inputs, inputs.new_ones(len(inputs))), inputs, damage)
+    threshold = fit_to_skipped()
+    stream.advance(unit, Setting(capacity, threshold), updates)
+    return threshold

@@ -51,16 +51,18 @@ def squared_size(errors: Tensor, factor: Tensor) -> Tensor:
     return (errors @ factor).square().sum(1)
 
 
-def token_weights(gradients: Tensor, factor: Tensor, errors: Tensor) -> Tensor:
-    """[tokens]: how much each token's errors matter, so that its damage is about `weight * ‖e L‖²`.
+def weigh_tokens(gradients: Tensor, factor: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
+    """Each [tokens]: a weight for how much a token's errors matter, and its damage, `weight * ‖e L‖²`.
 
-    The damage itself, `(e · g)²`, is one noisy draw. This product of two lengths has the same mean and little noise.
+    `(e · g)²` is one noisy draw of the damage. This product of two squared norms has the same mean and little noise.
     """
     size = gradients.square().mean().sqrt().clamp(min=1e-30)
     gradients = gradients / size
     weights = squared_size(gradients, torch.linalg.inv(factor).T)
     damage = torch.linalg.vecdot(errors, gradients).square().mean()
-    return weights * (size**2 * damage / (weights * squared_size(errors, factor)).mean().clamp(min=1e-30))
+    sizes = squared_size(errors, factor)
+    weights = weights * (size**2 * damage / (weights * sizes).mean().clamp(min=1e-30))
+    return weights, weights * sizes
 
 
 def _assign(layer: Affine, weight: Tensor, bias: Tensor) -> None:

@@ -5,16 +5,26 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from hf_mod.model import selection
+from hf_mod.model.batch import Tokens
 from hf_mod.model.budgets import Setting
 from hf_mod.model.experts import Picks, against_no_ops, pick_experts
 from hf_mod.model.flops import Unit
 from hf_mod.model.modeling_mod import MoDModel
-from hf_mod.model.selection import random_scores
 from hf_mod.model.units import Stage
 
 TOKENS_AT_ONCE = 1024  # on a CPU; an accelerator needs more to be busy
-SMALLEST_GAP = 1e-4  # between the scores on either side of a threshold, as a share of their spread
+SMALLEST_GAP = 1e-4  # between the scores on either side of a threshold, as a share of their standard deviation
 FARTHEST_MOVE = 0.002  # in capacity, to reach such a gap
+
+
+class _Solved(Stage):
+    """A unit whose update is known for every token, so that routing it takes only its router and its bypass."""
+
+    known: Tensor
+
+    def update(self, x: Tensor, z: Tensor | None, chosen: Tokens, kept: Tensor | None = None) -> Tensor:
+        return chosen.take(self.known)
 
 
 class Stream:
@@ -54,9 +64,7 @@ class Stream:
         route = self.decoder.routes[unit.name]
         if unit.kind == "experts":
             return against_no_ops(self.picks(unit, z), route, z)[0]
-        if route.random_seed is not None:
-            return torch.cat([random_scores(route.random_seed, batch) for batch in self.batches])
-        return (route.router if route.predictor is None else route.predictor)(z)[:, 0].to(z.device)
+        return torch.cat([selection.scores(route, z[rows], stage.batch)[2] for stage, rows in self.parts(unit)])
 
     def threshold(self, scores: Tensor, capacity: float) -> float:
         """The score that lets `capacity` of the tokens through, given that each first token passes anyway."""
@@ -73,11 +81,31 @@ class Stream:
                     return float(ordered[below : below + 2].mean())
         return float(ordered[0]) - 1
 
-    def advance(self, unit: Unit, setting: Setting | None) -> float:
-        """Run the unit, dense for None. Returns the share of tokens that ran it."""
-        keeps = []
+    def updates(self, unit: Unit) -> Tensor:
+        """What the unit adds to each token when all of them run it."""
+        updates = torch.empty_like(self.x)
         for stage, rows in self.parts(unit):
-            self.x[rows], decision = self.decoder.run_unit(unit, self.x[rows], stage.batch, setting)
+            x = self.x[rows]
+            if x.itemsize < 4:  # in half precision, the difference of two streams would be mostly rounding
+                updates[rows] = stage.update(x, None, stage.batch.tokens)
+            else:
+                updates[rows] = self.decoder.run_unit(unit, x, stage.batch, None)[0] - x
+        return updates
+
+    def advance(self, unit: Unit, setting: Setting | None, updates: Tensor | None = None) -> float:
+        """Run the unit, dense for None. Returns the share of tokens that ran it.
+
+        Its `updates`, if they are at hand, are used again, unless skipped tokens leave no keys for the others to read.
+        """
+        keeps, config = [], self.decoder.config
+        for stage, rows in self.parts(unit):
+            decision: selection.Decision | None
+            if updates is not None and setting is not None and (config.keep_kv or not unit.attends):
+                solved = _Solved(config, stage.layer, stage.kind, stage.batch)
+                solved.known = updates[rows]
+                self.x[rows], decision = solved.routed(self.x[rows], self.decoder.routes[unit.name], setting)
+            else:
+                self.x[rows], decision = self.decoder.run_unit(unit, self.x[rows], stage.batch, setting)
             if decision is not None:
                 keeps.append(decision.keep)
         if setting is None:
