@@ -28,7 +28,7 @@ from hf_mod.checkpoint.text import load_windows
 from hf_mod.cli.allocator import reuse_freed_memory
 from hf_mod.evaluate import evaluate
 from hf_mod.finetune import finetune
-from hf_mod.model.flops import Costs
+from hf_mod.finetune.loop import training_flops
 
 RATES = 0.15, 0.3, 0.6, 1.2  # times 1 / width
 TUNING_SHARE = 0.25  # of a run's FLOPs
@@ -44,7 +44,7 @@ class Study:
         parts = split_files(text)
         out.mkdir(parents=True, exist_ok=True)
         conditions = asdict(size) | {name: sum(file.stat().st_size for file in files) for name, files in parts.items()}
-        if (needed := size.flops / (3 * min(map(self._planned_flops, self.variants)))) > conditions["train"]:
+        if (needed := size.flops / min(map(self._training_flops, self.variants))) > conditions["train"]:
             sys.exit(
                 f"error: a run reads {needed:,.0f} bytes, and there are {conditions['train']:,}. Give more --text."
             )
@@ -63,13 +63,13 @@ class Study:
             replace_file(file, json.dumps(compute(), indent=2).encode())
         return json.loads(file.read_bytes())
 
-    def _planned_flops(self, name: str) -> float:
+    def _training_flops(self, name: str) -> float:
         options = dict(self.variants[name].options)
         routing = options.pop("routing", {})
         config = MoDConfig(
             text_config=backbone(self.variants[name].backbone, self.size), preset="paper", **options, **routing
         )
-        return Costs(config).dense * config.target_budget(config.budget) + Costs(config).head
+        return training_flops(config)
 
     def _train(self, run: str, name: str, text: str, **options: Any) -> dict[str, Any]:
         variant, model, start = self.variants[name], self.out / run, self.out / f"{run}.config"

@@ -1,19 +1,19 @@
 """Coordinates in which one learning rate suits every router and bypass.
 
 Their inputs have outlier dimensions, and their outputs differ a hundredfold in size from layer to layer. So a step is
-taken on each layer as if its inputs were standardised and its outputs had a spread of 1, and then mapped back.
+taken on each layer as if its inputs were standardised and its outputs had unit variance, and then mapped back.
 """
 
-from collections.abc import Callable
-from contextlib import ExitStack
-
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hf_mod.model.routers import Affine
+from hf_mod.convert.stream import Stream
+from hf_mod.model.modeling_mod import MoDModel
+from hf_mod.model.routers import Affine, Route
 
 BIAS_GAIN = 3.0
-GAINS = {"router": 2.0, "up": 2.0}
+GAINS = {"router": 2.0, "bypass.up": 2.0}
 
 
 class Coordinates:
@@ -25,8 +25,8 @@ class Coordinates:
         self.mean, self.spread = layer.weight.new_zeros(inputs), layer.weight.new_ones(inputs)
         self.scale = layer.weight.new_zeros(())
 
-    def fit(self, x: Tensor, y: Tensor, gain: float) -> None:
-        spread, size = x.std(0), y.var(0).mean().sqrt()
+    def fit(self, x: Tensor, gain: float) -> None:
+        spread, size = x.std(0), self.layer(x).var(0).mean().sqrt()
         self.mean, self.spread = x.mean(0), spread + 0.05 * spread.mean() + 1e-6
         self.scale = gain * torch.where(size > 0, size, 0.1)
 
@@ -47,19 +47,24 @@ class Coordinates:
         self.step.zero_()
 
 
+def _inputs(route: Route, z: Tensor) -> dict[str, Tensor]:
+    """What each layer of a unit's routing reads, by its name."""
+    inputs = {"router": z}
+    if route.predictor is not None:
+        inputs |= {"predictor.hidden": z, "predictor.output": F.silu(route.predictor.hidden(z))}
+    if route.bypass is not None:
+        inputs |= {"bypass.down": z, "bypass.up": route.bypass.down(z)}
+    return inputs
+
+
 @torch.no_grad()
-def find_coordinates(routes: nn.Module, probe: Callable[[], object]) -> dict[str, Coordinates]:
-    """`probe` runs the model on a little text. A layer that it misses keeps a scale of 0, and so is not trained."""
-    names = {module: name for name, module in routes.named_modules() if isinstance(module, Affine)}
-    found = {name: Coordinates(layer) for layer, name in names.items()}
-
-    def watch(layer: Affine, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        if len(output) > 1:
-            gain = GAINS.get(names[layer].rpartition(".")[2], 1.0)
-            found[names[layer]].fit(inputs[0].to(output.dtype), output, gain)
-
-    with ExitStack() as hooks:
-        for layer in names:
-            hooks.enter_context(layer.register_forward_hook(watch))
-        probe()
+def find_coordinates(decoder: MoDModel, windows: Tensor, budget: float | None) -> dict[str, Coordinates]:
+    """From a pass over `windows`. A unit that runs dense at `budget` keeps a scale of 0, and so is not trained."""
+    found = {name: Coordinates(layer) for name, layer in decoder.routes.named_modules() if isinstance(layer, Affine)}
+    stream, settings = Stream(decoder, windows), decoder.settings(budget)
+    for unit in stream.units() if settings else ():
+        if unit in settings:
+            for name, x in _inputs(decoder.routes[unit.name], stream.normalised(unit).float()).items():
+                found[f"{unit.name}.{name}"].fit(x, GAINS.get(name, 1.0))
+        stream.advance(unit, settings.get(unit))
     return found

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hf_mod.evaluate import measure
 from hf_mod.finetune.batches import Batches, Totals, stack, whole_windows
+from hf_mod.finetune.coordinates import Coordinates, find_coordinates
 from hf_mod.finetune.metrics import Metrics
 from hf_mod.finetune.objective import Objective
 from hf_mod.finetune.optimiser import Optimiser
@@ -30,13 +31,17 @@ PROBE_TOKENS = 2048
 TRAINING_PASSES = 3  # by convention, a backward pass costs two forward ones
 
 
-def planned_steps(config: MoDConfig, settings: Settings, processes: int) -> int | None:
+def training_flops(config: MoDConfig) -> float:
+    """For each token, if the model spends exactly its budget."""
+    costs, share = Costs(config), 1.0 if config.trains_masked else config.target_budget(config.budget)
+    return TRAINING_PASSES * (share * costs.dense + costs.head)
+
+
+def planned_steps(config: MoDConfig, settings: Settings, processes: Processes) -> int | None:
     """About how many steps the run will take, unless the clock ends it."""
     if settings.max_flops is None:
         return settings.steps
-    costs, tokens = Costs(config), settings.windows_per_process * processes * (settings.length or 0)
-    share = 1.0 if config.trains_masked else config.target_budget(config.budget)
-    step = TRAINING_PASSES * tokens * (share * costs.dense + costs.head)
+    step = training_flops(config) * processes.windows_per_step * (settings.length or 0)
     return math.ceil(min(settings.steps or math.inf, settings.max_flops / step))
 
 
@@ -46,11 +51,11 @@ class Loop:
         self.step, self.seconds, self.tokens, self.flops = 0, 0.0, 0, 0.0
         self.lm_weight = settings.lm_weight or 0.0
         self.per_process = settings.windows_per_process
-        self.planned_steps = planned_steps(student.model.config, settings, processes.count)
+        self.planned_steps = planned_steps(student.model.config, settings, processes)
         self.steering = Steering(student.model.model, settings.budget_range, settings.anneal)
         self.objective = processes.wrap(Objective(student, self.steering, self.lm_weight))
+        self.optimiser = Optimiser(student, self.steering.moves, self._coordinates(), settings)
         student.learning()
-        self.optimiser = Optimiser(student, self.steering.moves, self._probe, settings)
 
     def run(self, metrics: Metrics, save: Callable[[], None]) -> bool:
         """Train to the end, or to a signal. Returns whether it was the end. Either way the last step is saved."""
@@ -83,13 +88,14 @@ class Loop:
 
     def _train_step(self) -> dict[str, Any]:
         processes, settings, turn = self.processes, self.settings, self.steering.turn(self.step)
-        examples, totals = self.batches.at(self.step, self.per_process * processes.count)
+        examples, totals = self.batches.at(self.step, processes.windows_per_step)
         own = examples[processes.index * self.per_process :][: self.per_process]
         sums = torch.zeros(6, device=processes.device)
         for start in range(0, len(own), settings.batch_size):
             windows = stack(own[start : start + settings.batch_size], processes.device)
             with processes.accumulating(self.objective, last=start + settings.batch_size == len(own)):
-                with self._precision(), self._noise(processes.index * self.per_process + start):
+                noise = self._noise(processes.index * self.per_process + start) if self.student.noisy else nullcontext()
+                with self._precision(), noise:
                     losses = self.objective(windows, totals, turn, self.done)
                 (losses.total * (processes.count * self.optimiser.loss_scale)).backward()
             sums += torch.stack([figure.float() for figure in losses[1:]])
@@ -139,13 +145,16 @@ class Loop:
             torch.manual_seed(hash((self.settings.seed, self.step, window)))
             yield
 
-    def _probe(self) -> None:
-        """A pass over a little text, at the lowest budget, where the most units are routed."""
-        windows = self.batches.windows(max(1, PROBE_TOKENS // self.batches.length))
-        probe = stack(whole_windows(windows), self.processes.device)
-        lowest = self.steering.targets.index(min(self.steering.targets))
-        with self._precision(), self._noise(0):
-            self.objective(probe._replace(targets=~probe.real), Totals(windows.numel(), 0), lowest)
+    def _coordinates(self) -> dict[str, Coordinates]:
+        """From a little text, at the lowest budget, where the most units are routed."""
+        steering, windows = self.steering, self.batches.windows(max(1, PROBE_TOKENS // self.batches.length))
+        if self.processes.sharded:  # FSDP must see its root module called before any of the shards is
+            self.student.learning()
+            with torch.no_grad():
+                self.objective(stack(whole_windows(windows[:1, :2]), self.processes.device), Totals(2, 1), 0)
+        self.student.learning(False)
+        lowest = steering.budgets[steering.targets.index(min(steering.targets))]
+        return find_coordinates(self.student.model.model, windows, lowest)
 
     def evaluate(self, show: bool) -> dict[str, Any]:
         """Causal routing on the held-out text. A sharded model needs every process for it."""

@@ -1,13 +1,13 @@
 """The updates: scaled steps for the routing, and plain Adam for the backbone or its adapters."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hf_mod.finetune.coordinates import find_coordinates
+from hf_mod.finetune.coordinates import Coordinates
 from hf_mod.finetune.processes import is_sharded, whole
 from hf_mod.finetune.settings import Settings
 from hf_mod.finetune.student import Student
@@ -37,10 +37,9 @@ def _norm(adam: torch.optim.Adam) -> float:
 
 class Optimiser:
     def __init__(
-        self, student: Student, thresholds: nn.Parameter, probe: Callable[[], object], settings: Settings
+        self, student: Student, thresholds: nn.Parameter, coordinates: dict[str, Coordinates], settings: Settings
     ) -> None:
-        self.student, self.clip = student, settings.clip
-        self.coordinates = find_coordinates(student.model.model.routes, probe)
+        self.student, self.coordinates, self.clip = student, coordinates, settings.clip
         self.routing = _adam([each.step for each in self.coordinates.values()], [thresholds])
         trained = student.backbone_parameters()
         self.backbone = _adam(*([p for p in trained.values() if is_sharded(p) == kind] for kind in (True, False)))

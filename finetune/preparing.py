@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import broadcast, broadcast_object_list
+from accelerate.utils import broadcast
 
-from hf_mod.checkpoint.configs import adapter_base, routed_config
+from hf_mod.checkpoint.configs import adapter_base, read_config, routed_config
 from hf_mod.checkpoint.devices import dtype_name, pick_dtype
 from hf_mod.checkpoint.loading import load_model
 from hf_mod.checkpoint.names import Name
@@ -33,26 +34,14 @@ def plan(model: Name, settings: Settings) -> tuple[MoDConfig, Settings]:
     """The config to train, and the settings with the defaults that depend on the model."""
     if adapter_base(model) is not None:
         raise MoDError(f"{model} is an adapter. Fine-tune its base model, or one that was saved without --adapter.")
-    config = scratch.fresh_config(model, settings) if settings.from_scratch else routed_config(model, None)
-    stored = _amounts(config)
-    if settings.capacity is not None:
-        config.check_capacity(capacity := settings.one_or_each_capacity)
-        config.capacity, config.budget = capacity, None
-    if not (config.is_calibrated or settings.from_scratch):
-        config.budget = settings.budget if settings.budget is not None or config.selection == "topk" else 0.75
-        config._check_routing()
-        config.budgets = config.default_budgets()
-        if config.budget == 1:
-            raise _nothing_to_train(1.0)
-    elif settings.budget is not None:
-        config.budget = settings.budget
+    config = scratch.fresh_config(model, settings) if settings.from_scratch else _stored_config(model, settings)
     if settings.hold_budget is not None:
         config.hold_budget = settings.hold_budget
     config.check()
     own = config.target_budget(config.budget)
     if config.is_calibrated and (config.budget == 1 or (config.selection == "threshold" and own > 0.995)):
         raise _nothing_to_train(own)
-    if settings.adapter and stored != _amounts(config):
+    if settings.adapter and _amounts(routed_config(model, None)) != _amounts(config):
         raise MoDError(
             "An adapter has no config, so it keeps its base model's budget, capacity and hold_budget, and needs that "
             "model calibrated. Convert with those settings, or leave out --adapter."
@@ -62,12 +51,31 @@ def plan(model: Name, settings: Settings) -> tuple[MoDConfig, Settings]:
         config.check_budget(span[0])
         if not span[0] <= own <= span[1]:
             raise MoDError(f"--budget-range {span[0]:g} {span[1]:g} must include the budget, {own:g}.")
-    elif config.selection == "threshold" and not (settings.from_scratch or config.from_scratch):
+    elif config.selection == "threshold" and settings.has_original(config):
         span = [min(own, max(BUDGET_RANGE[0], config.budgets[0])), max(own, BUDGET_RANGE[1])]
     if settings.anneal and (config.selection != "topk" or config.budget == 1):
         raise MoDError('--anneal lowers the capacity of top-k routing (the "paper" preset). This run has none.')
     settings = replace(settings, budget=config.budget, budget_range=span, length=window_length(config, settings.length))
     return config, scratch.with_defaults(settings, config)
+
+
+def _stored_config(model: Name, settings: Settings) -> MoDConfig:
+    """That of a converted model, at the budget or capacity to train for."""
+    if read_config(model)["model_type"] != MoDConfig.model_type:
+        raise MoDError(
+            f"{model} is not a routed model. Convert it first: hf-mod convert {model} OUT. "
+            "To train a fresh model of its shape, add --from-scratch."
+        )
+    config = routed_config(model, None)
+    if not config.is_calibrated:  # it takes its preset's default amount, and a grid of budgets
+        config = MoDConfig.from_dict(config.to_dict() | {"budget": None, "budgets": None} | settings.amount)
+        if config.budget == 1:
+            raise _nothing_to_train(1.0)
+    elif settings.capacity is not None:
+        config.set_capacity(settings.amount["capacity"])
+    elif settings.budget is not None:
+        config.budget = settings.budget
+    return config
 
 
 def _nothing_to_train(budget: float) -> MoDError:
@@ -90,7 +98,7 @@ def load_models(
         routed = load_model(model, device, dtype).requires_grad_(False)
     dtype = dtype_name(dtype if isinstance(dtype, torch.dtype) else routed.dtype)
     precision, teacher = settings.mixed_precision, None
-    if dense is not None or (settings.train == "all" and not (settings.from_scratch or config.from_scratch)):
+    if dense is not None or (settings.train == "all" and settings.has_original(config)):
         teacher = load_model(dense or model, device, dtype)
         if not isinstance(teacher, MoDForCausalLM):
             teacher = attach_routing(teacher, MoDConfig(text_config=teacher.config, bypass_rank=0))
@@ -109,12 +117,12 @@ def check_shardable(model: Name, settings: Settings) -> None:
 
 
 def sampled_text(
-    model: MoDForCausalLM, tokenizer: Any, settings: Settings, wanted: int, main: bool
+    model: MoDForCausalLM, tokenizer: Any, settings: Settings, wanted: int, processes: Processes
 ) -> Sequence[Example]:
     """Other text than `convert` sampled. One process makes it, because rounding could make two differ."""
     count = min(wanted or MOST_SAMPLED_WINDOWS, MOST_SAMPLED_WINDOWS) + settings.eval_windows
-    windows = sample_windows(model, tokenizer, count, settings.length or 0, settings.seed + 1) if main else None
-    return whole_windows(broadcast_object_list([windows])[0])
+    sample = partial(sample_windows, model, tokenizer, count, settings.length or 0, settings.seed + 1)
+    return whole_windows(processes.from_main(sample))
 
 
 def check_length(text: Packed) -> None:
@@ -140,6 +148,6 @@ def set_routing(
     if processes.main:
         windows = batches.windows(-(-default_tokens(config) // batches.length))
         calibrate(model, windows, folder, batches.seed)
-    tables = broadcast_object_list([table.capacities.cpu(), table.thresholds.cpu()])
+    tables = processes.from_main(lambda: (table.capacities.cpu(), table.thresholds.cpu()))
     table.capacities, table.thresholds = (tensor.to(processes.device) for tensor in tables)
     broadcast([parameter.data for parameter in model.model.routes.parameters()])

@@ -1,21 +1,24 @@
 """One process or many. Accelerate starts and joins them; they each hold the whole model (DDP) or a shard (FSDP2)."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState, is_initialized
 from accelerate.tracking import get_available_trackers
+from accelerate.utils import broadcast_object_list
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from hf_mod.checkpoint.devices import pick_device
 from hf_mod.finetune.settings import Settings
 from hf_mod.model.errors import MoDError
+
+T = TypeVar("T")
 
 PATIENCE = timedelta(hours=6)  # the others wait while the main process samples, calibrates or writes
 
@@ -66,6 +69,7 @@ class Processes:
         handlers = [DistributedDataParallelKwargs(broadcast_buffers=False), InitProcessGroupKwargs(timeout=PATIENCE)]
         self.accelerator = Accelerator(**state, log_with=settings.log_with, project_dir=logs, kwargs_handlers=handlers)
         self.count, self.index = self.accelerator.num_processes, self.accelerator.process_index
+        self.windows_per_step = settings.windows_per_process * self.count
         self.main, self.device = self.accelerator.is_main_process, self.accelerator.device if launched > 1 else chosen
         if self.count != launched:
             raise MoDError("The processes did not join. Start them with `accelerate launch`, or with `torchrun`.")
@@ -107,6 +111,10 @@ class Processes:
             means = self.add_up(torch.cat([gradient.flatten() for gradient in gradients])) / self.count
             for gradient, mean in zip(gradients, means.split([g.numel() for g in gradients]), strict=True):
                 gradient.copy_(mean.view_as(gradient))
+
+    def from_main(self, compute: Callable[[], T]) -> T:
+        """What the main process alone works out, in every process."""
+        return broadcast_object_list([compute() if self.main else None])[0]
 
     def add_up(self, tensor: Tensor) -> Tensor:
         return self.accelerator.reduce(tensor, "sum")

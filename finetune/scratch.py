@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from transformers import AutoModelForCausalLM
 
 from hf_mod.checkpoint.configs import read_config, routed_config
 from hf_mod.checkpoint.names import Name
@@ -30,27 +31,21 @@ def fresh_config(model: Name, settings: Settings) -> MoDConfig:
             names = *ROUTING_FIELDS, "capacity", "hold_budget", *(["budget"] if own.is_calibrated else [])
             fields = {name: getattr(own, name) for name in names if getattr(own, name) != getattr(plain, name)}
             fields["preset"] = own.preset
-    fields |= settings.routing or {}
-    if settings.budget == 1:
-        return MoDConfig(text_config=backbone, **fields | {"budget": 1.0, "budgets": [1.0]})
-    if settings.budget is not None or settings.capacity is not None:
-        fields["budget"] = settings.budget
-    if settings.capacity is not None:
-        fields["capacity"] = settings.one_or_each_capacity
-    config = MoDConfig(text_config=backbone, from_scratch=True, **fields)
-    return config if config.budget != 1 else fresh_config(model, replace(settings, budget=1.0))
+    fields |= (settings.routing or {}) | settings.amount
+    dense = fields.get("budget") == 1
+    return MoDConfig(text_config=backbone, **fields | ({"budgets": [1.0]} if dense else {"from_scratch": True}))
 
 
 def fresh_model(config: MoDConfig, seed: int) -> MoDForCausalLM:
     """In float32 on the CPU, so that a seed gives the same weights on every machine and process."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return MoDForCausalLM._from_config(config, dtype=torch.float32).eval()
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False).eval()
 
 
 def with_defaults(settings: Settings, config: MoDConfig) -> Settings:
     """A model that has no dense original learns from the text by default. It can distil only from a reference."""
-    untaught = settings.from_scratch or config.from_scratch
+    untaught = not settings.has_original(config)
     if untaught and settings.reference is None and settings.lm_weight not in (None, 1):
         raise MoDError("A model from scratch has no dense original to imitate. Use --lm-weight 1, or add --reference.")
     if untaught and settings.data is None and settings.reference is None:

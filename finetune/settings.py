@@ -13,7 +13,7 @@ import yaml
 
 from hf_mod.checkpoint.arguments import check_amount, check_count
 from hf_mod.checkpoint.text import FEWEST_TOKENS, LOSS_ON, PACKINGS
-from hf_mod.model.configuration_mod import check_routing_names
+from hf_mod.model.configuration_mod import MoDConfig, check_routing_names
 from hf_mod.model.errors import MoDError, check_choice
 
 STEPS = 160
@@ -154,8 +154,15 @@ class Settings:
         return self.batch_size * (self.accumulate or 1)
 
     @property
-    def one_or_each_capacity(self) -> float | list[float] | None:
-        return self.capacity[0] if self.capacity and len(self.capacity) == 1 else self.capacity
+    def amount(self) -> dict[str, Any]:
+        """The budget or the capacity that was asked for, as fields of a `MoDConfig`."""
+        if self.capacity is not None:
+            return {"budget": None, "capacity": self.capacity[0] if len(self.capacity) == 1 else self.capacity}
+        return {} if self.budget is None else {"budget": self.budget}
+
+    def has_original(self, config: MoDConfig) -> bool:
+        """Whether the model was made from a dense one, and not from scratch in this run or an earlier one."""
+        return not (self.from_scratch or config.from_scratch)
 
     def as_yaml(self) -> str:
         return yaml.safe_dump({k: v for k, v in asdict(self).items() if v is not None}, sort_keys=False)

@@ -19,7 +19,7 @@ class Student(nn.Module):
     def __init__(self, model: MoDForCausalLM, teacher: MoDForCausalLM | None, settings: Settings) -> None:
         super().__init__()
         self.model, self.teacher = model.requires_grad_(settings.train == "all"), teacher
-        self.noisy = settings.from_scratch or model.config.from_scratch
+        self.noisy = not settings.has_original(model.config)  # whether dropout applies
         self.lora: Any = None
         self.adapted: dict[str, Any] = {}  # PEFT's layers, by the name of the weight that each adapts
         if settings.train == "lora":

@@ -141,8 +141,7 @@ class _Run:
             self.folder.note_request(self.chosen)
         if processes.sharded:
             preparing.check_shardable(self.model, settings)
-        per_step = settings.windows_per_process * processes.count
-        windows = (planned_steps(self.config, settings, processes.count) or 0) * per_step
+        windows = (planned_steps(self.config, settings, processes) or 0) * processes.windows_per_step
         limit = settings.max_tokens or max(TOKEN_LIMIT, windows * (settings.length or 0))
         limit = saved["token_limit"] if saved else limit
         if settings.data is not None:
@@ -150,9 +149,8 @@ class _Run:
             shape = settings.length or 0, settings.packing, settings.loss_on
             text = load_examples(settings.data, settings.column, tokenizer, self.config, *shape, limit)
             preparing.check_length(text)
-        identity = {"windows_per_step": per_step, "data": text and text.fingerprint()}
-        identity |= {"model": resuming.model_fingerprint(self.model, weights=not settings.from_scratch)}
-        identity |= {"teacher": self.dense and resuming.model_fingerprint(self.dense)}
+        identity = {"windows_per_step": processes.windows_per_step, "data": text and text.fingerprint()}
+        identity |= processes.from_main(self._fingerprints)
         if saved:
             resuming.check_same(saved, identity)
 
@@ -161,7 +159,7 @@ class _Run:
         if text is None and saved:
             examples = whole_windows(next(tensor for name, tensor in self.folder.tensors() if name == "sampled"))
         elif text is None:
-            examples = preparing.sampled_text(teacher or routed, self.tokenizer, settings, windows, processes.main)
+            examples = preparing.sampled_text(teacher or routed, self.tokenizer, settings, windows, processes)
         batches = Batches(examples, settings.eval_windows, settings.seed)
         if text is not None and processes.main and windows > 2 * len(text):
             note(f"The run goes through its text {windows / len(text):.0f} times. More text would teach it more.")
@@ -170,9 +168,14 @@ class _Run:
         if saved:
             loop.restore(saved, self.folder.tensors())
         self.facts = {"chosen": self.chosen, "settings": asdict(self.settings), "identity": identity}
-        self.facts |= {"token_limit": limit, "before": saved["before"] if saved else loop.evaluate(processes.main)}
+        before = saved["before"] if saved else None if settings.from_scratch else loop.evaluate(processes.main)
+        self.facts |= {"token_limit": limit, "before": before}
         self.started -= loop.seconds
         return loop
+
+    def _fingerprints(self) -> dict[str, Any]:
+        model = resuming.model_fingerprint(self.model, weights=not self.settings.from_scratch)
+        return {"model": model, "teacher": self.dense and resuming.model_fingerprint(self.dense)}
 
     def save(self, loop: Loop) -> None:
         counts, tensors = loop.state()
@@ -230,8 +233,8 @@ class _Run:
         step = Step("finetune", public | {"processes": loop.processes.count})
         step.set_data(settings.data)
         original = self.dense
-        fresh = settings.from_scratch or self.config.from_scratch
-        if original is None and settings.train != "routers" and not fresh:  # the teacher is no longer in the result
+        # Training has changed the weights that served as the teacher, so the result names where they came from.
+        if original is None and settings.train != "routers" and settings.has_original(self.config):
             original = self.model if self.config.backbone_trained else self.config.source or self.model
         step.results = loop.evaluate(main) | {"held_out": bool(loop.batches.held_out)}
         step.results["reference"] = public_name(original) if original else None
