@@ -1,34 +1,38 @@
 """The picture of capacity by layer."""
 
 import io
-import json
 from pathlib import Path
 
 from safetensors import safe_open
+from torch import Tensor
 
 from hf_mod.checkpoint.names import explained
+from hf_mod.checkpoint.stored import in_folder, weight_files
 from hf_mod.model.budgets import BudgetTable
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 
 PICTURE = "capacity.png"
+_TABLE = "model.budget_table."
 _LOOKS = {"attention": ("Attention", "#0072b2"), "mlp": ("MLP", "#e69f00"), "block": ("Block", "#0072b2")}
 _LOOKS |= {"experts": ("Picks that are real experts", "#e69f00")}
 
 
 def capacities(folder: Path, config: MoDConfig) -> dict[str, list[float]]:
     """For each kind of unit, the share of tokens that run it in each layer, at the checkpoint's own budget."""
-    table, index = BudgetTable(config), folder / "model.safetensors.index.json"
+    table = BudgetTable(config)
+    stored: dict[str, Tensor] = {}
     with explained(folder):
-        sharded = index.is_file() and not (folder / "model.safetensors").is_file()
-        shards = json.loads(index.read_text("utf-8"))["weight_map"] if sharded else {}
-        for name, empty in table.state_dict().items():
-            key = f"model.budget_table.{name}"
-            with safe_open(folder / shards.get(key, "model.safetensors"), "pt") as weights:
-                stored = weights.get_tensor(key)
-            if stored.shape != empty.shape:
-                raise MoDError(f"The weights of {folder} do not fit its config: {key} has another shape.")
-            setattr(table, name, stored.float())
+        for file in weight_files(in_folder(folder)):
+            with safe_open(folder / file, "pt") as weights:
+                names = weights.keys()
+                stored |= {name: weights.get_tensor(name) for name in names if name.startswith(_TABLE)}
+    for name, empty in table.state_dict().items():
+        if (tensor := stored.get(_TABLE + name)) is None or tensor.shape != empty.shape:
+            raise MoDError(
+                f"The weights of {folder} do not fit its config: {_TABLE}{name} is missing or has another shape."
+            )
+        setattr(table, name, tensor.float())
     shares = {kind: [1.0] * config.num_hidden_layers for kind in sorted(config.units)}
     for unit, setting in zip(config.routed_units(), table(config, config.budget), strict=True):
         if setting is not None:

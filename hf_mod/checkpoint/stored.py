@@ -4,7 +4,8 @@ import hashlib
 import json
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -14,10 +15,11 @@ from torch import Tensor
 from transformers.utils import cached_file
 
 from hf_mod.checkpoint.configs import read_config
-from hf_mod.checkpoint.names import explained
+from hf_mod.checkpoint.names import Name, explained
 from hf_mod.model.errors import MoDError
 
-WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHT_FILES = SINGLE, "pytorch_model.bin"
 ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
 PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}  # Mixtral's names
 
@@ -25,7 +27,7 @@ PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}  # Mixtral's nam
 def stored_tensors(location: str) -> Iterator[tuple[str, Tensor]]:
     """Every tensor of a folder or Hub model, by its stored name. Experts come as the model holds them in memory."""
     with explained(location):
-        yield from _with_fused_experts((pair for f in _weight_files(location) for pair in read_tensors(f)), location)
+        yield from _with_fused_experts((pair for f in _fetch_weights(location) for pair in read_tensors(f)), location)
 
 
 def _with_fused_experts(tensors: Iterable[tuple[str, Tensor]], location: str) -> Iterator[tuple[str, Tensor]]:
@@ -52,16 +54,26 @@ def _with_fused_experts(tensors: Iterable[tuple[str, Tensor]], location: str) ->
                 yield f"{layer}.down_proj", torch.stack(down)
 
 
-def _weight_files(location: str) -> list[Path]:
-    def fetch(name: str) -> str | None:
-        return cached_file(location, name, _raise_exceptions_for_missing_entries=False)
+def weight_files(find: Callable[[str], Name | None], single: str = SINGLE) -> list[str]:
+    """The names of the shards that a checkpoint's index lists, or else `single`, which may be missing.
 
-    for name in WEIGHT_FILES:
-        if single := fetch(name):
-            return [Path(single)]
-        if index := fetch(f"{name}.index.json"):
-            shards = sorted(set(json.loads(Path(index).read_text())["weight_map"].values()))
-            return [Path(cached_file(location, shard)) for shard in shards]
+    `find` gives the path of one of the checkpoint's files, or None. As in Transformers, `single` wins over an index.
+    """
+    index = None if find(single) else find(f"{single}.index.json")
+    shards = json.loads(Path(index).read_bytes()).get("weight_map", {}) if index else {}
+    return sorted(set(shards.values())) or [single]
+
+
+def in_folder(folder: Path) -> Callable[[str], Path | None]:
+    """A `find` for `weight_files`."""
+    return lambda name: folder / name if (folder / name).is_file() else None
+
+
+def _fetch_weights(location: str) -> list[Path]:
+    find = partial(cached_file, location, _raise_exceptions_for_missing_entries=False)
+    for single in WEIGHT_FILES:
+        if (names := weight_files(find, single)) != [single] or find(single):
+            return [Path(cached_file(location, name)) for name in names]
     raise MoDError(f"{location} has no weights: neither {' nor '.join(WEIGHT_FILES)}.")
 
 

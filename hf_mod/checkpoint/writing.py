@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
 
-from hf_mod.checkpoint.stored import digest, read_tensors
+from hf_mod.checkpoint.stored import INDEX, SINGLE, digest, read_tensors
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
@@ -66,13 +66,13 @@ def write_checkpoint(
 
     weight_map: dict[str, str] = {}
     for number, (file, names) in enumerate(files.items(), 1):
-        final = "model.safetensors" if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
+        final = SINGLE if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
         file.rename(folder / final)
         weight_map |= dict.fromkeys(names, final)
     if len(files) > 1:
         total = sizes.total() + sum(tensor.nbytes for tensor in routing.values())
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        (folder / INDEX).write_text(json.dumps(index, indent=2))
 
     config = copy.deepcopy(config)
     config.dtype = config.text_config.dtype = sizes.most_common(1)[0][0]

@@ -27,16 +27,16 @@ def megabytes(size: float) -> str:
 def show_quality(text: str, figures: dict[str, Any], before: dict[str, Any] | None = None) -> None:
     name = f"routed {figures.get('quantize') or ''}".strip()
     sides = {name: figures} if before is None else {"before": before, "after": figures}
-    rows = [
-        ("Perplexity", "dense_perplexity", "perplexity", "{:.2f}".format),
+    rows = [  # each has a label, the dense model's value, the key of the routed model's, and a format
+        ("Perplexity", figures["dense_perplexity"], "perplexity", "{:.2f}".format),
         ("Perplexity ratio", 1, "perplexity_ratio", "{:.3f}".format),
         ("KL from dense (nats per token)", 0, "kl", "{:.3f}".format),
         ("Top-1 agreement", 1, "top1_agreement", "{:.1%}".format),
         ("Realised budget", 1, "realised_budget", "{:.3f}".format),
         ("Whole-model FLOP share", 1, "model_flop_share", "{:.3f}".format),
-        ("Cache for one window", "dense_cache_bytes", "cache_bytes", megabytes),
+        ("Cache for one window", figures["dense_cache_bytes"], "cache_bytes", megabytes),
     ]
-    dense = {key: figures.get(str(own), own) for _, own, key, _ in rows}
+    dense = {key: value for _, value, key, _ in rows}
     columns = sides if figures["dense_perplexity"] is None else {"dense": dense} | sides
     show(
         f"Budget {figures['budget']:g} on {text}: {figures['windows']} x {figures['length']} tokens, "

@@ -12,11 +12,11 @@ from transformers.dynamic_module_utils import get_relative_import_files
 from hf_mod.checkpoint.configs import adapter_base
 from hf_mod.checkpoint.names import explained
 from hf_mod.checkpoint.recipe import FILE, read_steps
+from hf_mod.checkpoint.stored import INDEX, SINGLE, in_folder, weight_files
 from hf_mod.model.errors import MoDError
 from hf_mod.model_cards.inheritance import CARD, LICENCES, pictures, read_card
 from hf_mod.model_cards.picture import PICTURE
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _CONFIGS = "config.json", "tokenizer_config.json"
 _WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 _TOKENIZER = re.compile(
@@ -35,7 +35,8 @@ def checkpoint_files(folder: Path) -> dict[str, Path | bytes]:
     optional += [FILE] if read_steps(folder) else []
     with explained(folder):
         configs = {name: json.loads((folder / name).read_bytes()) for name in _CONFIGS if (folder / name).is_file()}
-        weights = [SINGLE] if (folder / SINGLE).is_file() or not (folder / INDEX).is_file() else _shards(folder)
+        weights = [Path(name).name for name in weight_files(in_folder(folder))]  # never one outside the folder
+        weights += [] if weights == [SINGLE] else [INDEX]
         code = [name for config in configs.values() for name in _modules(config)]
         if missing := [name for name in (*weights, *code) if not (folder / name).is_file()]:
             raise MoDError(f"{folder} lacks {missing[0]}. Convert it again, or save it with model.save_pretrained().")
@@ -54,11 +55,6 @@ def stale_files(old: Iterable[str], new: Collection[str]) -> list[str]:
     kinds = (_WEIGHTS, _TOKENIZER) if has_tokenizer(new) else (_WEIGHTS,)
     replaced = (name for name in old if name in (FILE, PICTURE) or any(kind.fullmatch(name) for kind in kinds))
     return [name for name in replaced if name not in new]
-
-
-def _shards(folder: Path) -> list[str]:
-    shards = json.loads((folder / INDEX).read_bytes()).get("weight_map", {}).values()
-    return [INDEX, *sorted({Path(shard).name for shard in shards})] if shards else [SINGLE]
 
 
 def _modules(config: dict[str, Any]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,8 +13,8 @@ from safetensors import safe_open
 from transformers import PreTrainedModel
 
 from hf_mod.checkpoint.recipe import FILE, Step, read_steps, write_steps
+from hf_mod.checkpoint.stored import weight_files
 from hf_mod.checkpoint.text import find_tokenizer
-from hf_mod.hub.contents import INDEX, SINGLE
 from hf_mod.hub.repository import Repository
 from hf_mod.hub.upload import upload
 from hf_mod.model_cards.card import dense_parent
@@ -81,10 +82,9 @@ def _add_history(model: PreTrainedModel, folder: Path, tokenizer: Any, token: st
 
 def _is_unchanged(model: PreTrainedModel, parent: Parent) -> bool:
     """Whether the weights are still those that were loaded, and so those that were measured."""
-    index = None if parent.file(SINGLE, download=False) else parent.file(INDEX, download=False)
-    state = model.state_dict()
-    for name in set(json.loads(index.read_bytes())["weight_map"].values()) if index else [SINGLE]:
-        if (file := parent.file(name, download=False)) is None:
+    find, state = partial(parent.file, download=False), model.state_dict()
+    for name in weight_files(find):
+        if (file := find(name)) is None:
             return False
         with safe_open(file, "pt") as weights:
             for key in weights.keys():  # noqa: SIM118 (it is not a dict)

@@ -42,11 +42,14 @@ class Repository:
             raise MoDError("Pushing needs a token with write access. Run `hf auth login`, or set HF_TOKEN.")
         self.id, self.private, self.revision, self.create_pr = repo_id, private, revision, create_pr
         self._token, self._api = token.strip(), HfApi(token=token.strip(), library_name="hf-mod")
+        self._is_open = False
 
     def open(self) -> None:
         """Create the repo and the branch if they are new, and make sure that they can be written to."""
-        with self._explained():
-            _retried(self._open)
+        if not self._is_open:
+            with self._explained():
+                _retried(self._open)
+            self._is_open = True
 
     def _open(self) -> None:
         api = self._api

@@ -38,8 +38,6 @@ def push(
         with explained(model):
             folder = Path(snapshot_download(str(model), token=token))
     routed_config(folder, None)
-    checkpoint_files(folder)  # so that no repo is created for a folder that is incomplete
-    repository.open()
     return upload(folder, repository, retry_advice(model, repository))
 
 
@@ -59,10 +57,11 @@ def retry_advice(model: Name, repository: Repository) -> str:
 def upload(
     folder: Path, repository: Repository, retry: str, message: str | None = None, description: str | None = None
 ) -> CommitInfo:
-    """`repository` is open. `retry` tells the user what to do after a failure."""
+    """`retry` tells the user what to do after a failure."""
     files, card = checkpoint_files(folder), Card(folder)
     if card.picture is not None:
         files[PICTURE] = card.picture
+    repository.open()  # only now, so that no repo is created for a folder that is incomplete
     if not has_tokenizer(files):
         note("The model has no tokenizer, so none is pushed. Add one with tokenizer.push_to_hub().")
     commit = repository.commit(
