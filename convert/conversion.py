@@ -29,12 +29,14 @@ from hf_mod.checkpoint.text import (
 from hf_mod.checkpoint.writing import routing_state
 from hf_mod.convert.calibration import calibrate as fit_routing
 from hf_mod.convert.output import Output
+from hf_mod.convert.rehearsal import use_engine
 from hf_mod.convert.request import configure, refuse_without_calibration
 from hf_mod.convert.sampling import CHECK_WINDOWS, calibration_windows
 from hf_mod.convert.source import Source, attach_routing, without_backbone
 from hf_mod.data import Data
 from hf_mod.evaluate import measure
 from hf_mod.hub.upload import destination, retry_advice, upload
+from hf_mod.model.choice import check_engine
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
@@ -58,6 +60,7 @@ def convert(
     device: str | None = None,
     dtype: str | None = None,
     device_map: Any = None,
+    engine: str = "auto",
     trust_remote_code: bool = False,
     seed: int = 0,
     push_to_hub: str | None = None,
@@ -82,6 +85,7 @@ def convert(
         device: Where to calibrate. An accelerator by default, if there is one.
         dtype: What to calibrate in. It does not affect the saved weights.
         device_map: In place of `device`, for a model that does not fit on one.
+        engine: "auto", "torch", "cpu" or "cuda", for the passes without gradients. The result does not keep it.
         trust_remote_code: Whether the source's tokenizer may run its own code.
         seed: For sampled text and labels.
         push_to_hub: A repo to push `out` to. The right to write to it is checked before the work starts.
@@ -94,10 +98,11 @@ def convert(
     elif push_to_hub is not None:
         raise MoDError("push_to_hub needs an output folder. Give one, or call push_to_hub on the result.")
     repository = destination(push_to_hub, private, revision)
+    check_engine(engine)
     if not calibrate:
-        lower = None if budget == 1 else budget
+        lower, named = None if budget == 1 else budget, None if engine == "auto" else engine
         refuse_without_calibration(
-            data=data, budget=lower, tokens=tokens, dtype=dtype, device=device, device_map=device_map
+            data=data, budget=lower, tokens=tokens, dtype=dtype, device=device, device_map=device_map, engine=named
         )
     pick_dtype(dtype, pick_device(device))
     if tokens is not None:
@@ -126,8 +131,10 @@ def convert(
             step.set_data(data)
             step.settings |= {"budget": config.budget, "column": column}
             sample = partial(calibration_windows, text=text, tokenizer=tokenizer, tokens=tokens, seed=seed)
-            state = _calibrated_routing(origin.load(device, dtype, device_map), config, sample, folder, seed, step)
-            gc.collect()  # frees the dense model
+            dense = origin.load(device, dtype, device_map)
+            state = _calibrated_routing(dense, config, sample, folder, seed, engine, step)
+            del dense
+            gc.collect()
         else:
             state = routing_state(without_backbone(config))
         output = Output(origin, config, state, tokenizer, step)
@@ -145,10 +152,12 @@ def _calibrated_routing(
     sample: Callable[[MoDForCausalLM], tuple[Tensor, Tensor | None]],
     scratch: Path | None,
     seed: int,
+    engine: str,
     step: Step,
 ) -> dict[str, Tensor]:
     """Fit routing to the dense model, and note in `step` how well it does."""
     model = attach_routing(dense, config)
+    use_engine(model, engine)
     windows, held_out = sample(model)
     fit_routing(model, windows, scratch, seed)
     step.settings |= {"tokens": windows.numel(), "dtype": dtype_name(dense.dtype)}

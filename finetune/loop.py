@@ -20,13 +20,12 @@ from hf_mod.finetune.settings import Settings
 from hf_mod.finetune.signals import stop_requests
 from hf_mod.finetune.state import ResumeError
 from hf_mod.finetune.steering import Steering
-from hf_mod.finetune.student import Student
+from hf_mod.finetune.student import Student, precision
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.flops import Costs
 from hf_mod.progress import progress
 
-PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 PROBE_TOKENS = 2048
 TRAINING_PASSES = 3  # by convention, a backward pass costs two forward ones
 
@@ -95,7 +94,7 @@ class Loop:
             windows = stack(own[start : start + settings.batch_size], processes.device)
             with processes.accumulating(self.objective, last=start + settings.batch_size == len(own)):
                 noise = self._noise(processes.index * self.per_process + start) if self.student.noisy else nullcontext()
-                with self._precision(), noise:
+                with precision(settings, processes.device), noise:
                     losses = self.objective(windows, totals, turn, self.done)
                 (losses.total * (processes.count * self.optimiser.loss_scale)).backward()
             sums += torch.stack([figure.float() for figure in losses[1:]])
@@ -132,10 +131,6 @@ class Loop:
     def _diverged(self, what: str) -> MoDError:
         rates = "--learning-rate" if self.settings.train == "routers" else "--learning-rate or --backbone-rate"
         return MoDError(f"The {what} is not finite at step {self.step + 1}. Try a lower {rates}, or float32.")
-
-    def _precision(self) -> torch.autocast:
-        dtype = PRECISIONS.get(self.settings.mixed_precision or "no")
-        return torch.autocast(self.processes.device.type, dtype, enabled=dtype is not None)
 
     @contextmanager
     def _noise(self, window: int) -> Iterator[None]:

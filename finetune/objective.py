@@ -9,6 +9,7 @@ from hf_mod.data import Example
 from hf_mod.finetune.batches import Totals
 from hf_mod.finetune.steering import Steering
 from hf_mod.finetune.student import Student
+from hf_mod.model.choice import PLAIN
 from hf_mod.model.modeling_mod import MoDForCausalLM
 
 STEERED_SHARE = 0.2  # of the budget loss. A price holds the mean, so easy windows may save more than hard ones.
@@ -74,7 +75,7 @@ class Objective(nn.Module):
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
             with torch.enable_grad():
                 ours = hidden[rows].detach().requires_grad_()
-                logits = model.head(ours)
+                logits = model.head(ours, PLAIN)
             with torch.no_grad():
                 log_q, wanted = logits.float().log_softmax(-1), labels[rows, None]
                 lm = lm - log_q.gather(1, wanted).sum()

@@ -13,6 +13,12 @@ from hf_mod.model.experts import EXPERT_WEIGHTS
 from hf_mod.model.modeling_mod import MoDForCausalLM
 
 
+def precision(settings: Settings, device: torch.device) -> torch.autocast:
+    """Around the forward passes of a training step."""
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(settings.mixed_precision or "no")
+    return torch.autocast(device.type, dtype, enabled=dtype is not None)
+
+
 class Student(nn.Module):
     """A routed model in training. Without a `teacher`, it is its own, with routing and adapters off."""
 
@@ -26,6 +32,7 @@ class Student(nn.Module):
             self._add_lora(settings)
         model.model.routes.requires_grad_(True)
         model.model.costs.as_saved = True
+        self.training = model.training
         if settings.gradient_checkpointing:
             model.activation_checkpointing_enable({"use_reentrant": False})
             model.disable_input_require_grads()  # only the reentrant kind needs them
@@ -66,12 +73,17 @@ class Student(nn.Module):
 
     @contextmanager
     def dense(self) -> Iterator[MoDForCausalLM]:
-        """The model that is the original at budget 1.0."""
-        layers = list(self.adapted.values()) if self.teacher is None else []
-        for layer in layers:
+        """The model that is the original at budget 1.0, in `eval()`."""
+        if self.teacher is not None:
+            yield self.teacher
+            return
+        was_learning = self.training
+        self.learning(False)
+        for layer in self.adapted.values():
             layer.enable_adapters(False)
         try:
-            yield self.teacher or self.model
+            yield self.model
         finally:
-            for layer in layers:
+            for layer in self.adapted.values():
                 layer.enable_adapters(True)
+            self.learning(was_learning)

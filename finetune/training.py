@@ -23,7 +23,7 @@ from hf_mod.checkpoint.text import check_text, find_tokenizer, load_examples, lo
 from hf_mod.checkpoint.writing import routing_state, write_checkpoint
 from hf_mod.convert.thresholds import recalibrate
 from hf_mod.data import TOKEN_LIMIT, Packed
-from hf_mod.finetune import preparing, resuming
+from hf_mod.finetune import engines, preparing, resuming
 from hf_mod.finetune.batches import Batches, whole_windows
 from hf_mod.finetune.choices import gather
 from hf_mod.finetune.loop import Loop, planned_steps
@@ -34,6 +34,7 @@ from hf_mod.finetune.settings import Settings, resolve
 from hf_mod.finetune.state import ResumeError, RunFolder
 from hf_mod.finetune.student import Student
 from hf_mod.hub.upload import destination, retry_advice, upload
+from hf_mod.model.choice import check_engine
 from hf_mod.model.errors import MoDError
 from hf_mod.model_cards import write_card
 from hf_mod.model_cards.inheritance import Parent
@@ -49,6 +50,7 @@ def finetune(
     *,
     recipe: Name | None = None,
     resume: bool = False,
+    engine: str = "auto",
     push_to_hub: str | None = None,
     private: bool = False,
     revision: str | None = None,
@@ -64,6 +66,8 @@ def finetune(
         out: A new folder for the result.
         recipe: A YAML file of settings.
         resume: Go on with the unfinished run for `out`. Its settings are the defaults.
+        engine: "auto", "torch", "cpu" or "cuda", for the passes without gradients: the teacher's, sampling,
+            calibration and evaluation. It is not one of the run's settings, so a resumed run may use another.
         push_to_hub: A repo to push `out` to. The right to write to it is checked before the work starts.
         private: Create that repo private, and refuse one that is public.
         revision: The branch to push to.
@@ -73,7 +77,7 @@ def finetune(
     out = Path(out)
     check_free(out)
     repository = destination(push_to_hub, private, revision)
-    run = _Run(model, out, gather(recipe, settings), resume)
+    run = _Run(model, out, gather(recipe, settings), resume, engine)
     if repository is not None and run.settings.adapter:
         raise MoDError("--push-to-hub takes whole checkpoints. Leave out --adapter, or use `hf upload` afterwards.")
     processes = Processes(run.settings, str(run.folder.logs))
@@ -119,12 +123,16 @@ def _with_advice(folder: RunFolder, main: bool) -> Iterator[None]:
 class _Run:
     """Making one checks all that can be checked without the weights."""
 
-    def __init__(self, model: Name, out: Path, chosen: dict[str, Any], resume: bool) -> None:
+    def __init__(self, model: Name, out: Path, chosen: dict[str, Any], resume: bool, engine: str) -> None:
         self.started, self.model, self.out, self.folder = time.monotonic(), model, out, RunFolder(out)
         self.saved = resuming.saved_facts(self.folder, resume)
         self.chosen = (self.saved["chosen"] if self.saved else self.folder.request() if resume else {}) | chosen
         settings = resolve(self.chosen)
         pick_dtype(settings.dtype, pick_device(settings.device))
+        self.engine = engine
+        check_engine(engine)
+        if settings.train == "lora":
+            engines.insist_on_plain(engine, "LoRA")
         self.config, self.settings = preparing.plan(model, settings)
         check_text(settings.data, settings.column)
         if settings.data is None and (settings.packing, settings.loss_on) != (Settings.packing, Settings.loss_on):
@@ -141,6 +149,7 @@ class _Run:
             self.folder.note_request(self.chosen)
         if processes.sharded:
             preparing.check_shardable(self.model, settings)
+            engines.insist_on_plain(self.engine, "sharded weights")
         windows = (planned_steps(self.config, settings, processes) or 0) * processes.windows_per_step
         limit = settings.max_tokens or max(TOKEN_LIMIT, windows * (settings.length or 0))
         limit = saved["token_limit"] if saved else limit
@@ -155,6 +164,7 @@ class _Run:
             resuming.check_same(saved, identity)
 
         routed, teacher, self.settings = preparing.load_models(self.model, self.config, self.dense, settings, processes)
+        engines.use(self.engine, routed, teacher, self.settings)
         examples: Any = text
         if text is None and saved:
             examples = whole_windows(next(tensor for name, tensor in self.folder.tensors() if name == "sampled"))

@@ -43,6 +43,7 @@ def command(
     recipe: Annotated[str | None, Option(metavar="FILE.yaml", help="Settings, which the flags override.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with the unfinished run in OUT.training.")] = False,
     *,
+    engine: options.Engine = "auto",
     push_to_hub: push.PushToHub = None,
     private: push.Private = False,
     revision: push.Revision = None,
@@ -57,7 +58,15 @@ def command(
     given = {name: None if value in ((), []) else value for name, value in settings.items()}
     given |= {"capacity": options.capacity(given["capacity"]), "routing": options.routing(given["routing"])}
     finetune(
-        model, out, recipe=recipe, resume=resume, push_to_hub=push_to_hub, private=private, revision=revision, **given
+        model,
+        out,
+        recipe=recipe,
+        resume=resume,
+        engine=engine,
+        push_to_hub=push_to_hub,
+        private=private,
+        revision=revision,
+        **given,
     )
     if os.environ.get("RANK", "0") == "0":
         show_last_step(out)
