@@ -1,7 +1,7 @@
-"""`accelerate launch -m hf_mod.finetune MODEL OUT ...`: the same as `hf-mod finetune`."""
+"""`accelerate launch -m hf_mod.finetune MODEL OUT ...` stands for `python -m hf_mod finetune MODEL OUT ...`."""
 
+import runpy
 import sys
 
-from hf_mod.cli import main
-
-main(["finetune", *sys.argv[1:]])
+sys.argv.insert(1, "finetune")
+runpy.run_module("hf_mod", run_name="__main__")
