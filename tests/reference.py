@@ -103,7 +103,9 @@ class _Layer:
 def _select(route, z, setting, topk, ids):
     score = ranking = _affine(route.router, z)[:, 0]
     if route.random_seed is not None:  # the draws themselves have their own test
-        ranking = random_scores(route.random_seed, SimpleNamespace(ids=ids, positions=torch.arange(len(ids))))
+        ranking = random_scores(
+            route.random_seed, SimpleNamespace(flatten=lambda x: x, ids=ids, positions=torch.arange(len(ids)))
+        )
     if topk:
         count = max(1, math.floor(setting.capacity * len(z) + 0.5))
         best = sorted(range(1, len(z)), key=lambda token: -ranking[token].item())[: count - 1]

@@ -1,1 +1,6 @@
-"""The compiled CPU engine."""
+"""The compiled CPU engine. Numba is imported only when a pass first runs on it."""
+
+from hf_mod.engines.cpu.engine import CpuEngine
+from hf_mod.model.choice import register
+
+register(CpuEngine())

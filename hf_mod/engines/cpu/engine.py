@@ -1,0 +1,58 @@
+"""The CPU engine as the model sees it."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_mod.engines import plan as plans
+from hf_mod.engines.plan import Plan
+from hf_mod.model.engine import Request, Result
+
+IMPORTED_BY = os.getpid()  # any other process is a fork
+
+
+class CpuEngine:
+    name = "cpu"
+    device_type: str | None = "cpu"
+
+    def refusal(self, decoder: Any, request: Request, named: bool) -> str | None:
+        plan = plans.plan_for(decoder, request, "cpu")
+        if isinstance(plan, str):
+            return plan
+        if "cpu refusal" not in plan.derived:
+            plan.derived["cpu refusal"] = _unreadable(plan)
+        given = request.batch.embeds if request.stream is None else request.stream
+        if given is not None and given.shape[-1] != plan.shape.width:
+            return f"the input has a width of {given.shape[-1]}, and the model of {plan.shape.width}"
+        return plan.derived["cpu refusal"]
+
+    def run(self, decoder: Any, request: Request) -> Result:
+        from hf_mod.engines.cpu import running
+
+        return running.run(decoder, plans.checked_plan(decoder), request)
+
+    def product(self, module: nn.Module, x: Tensor) -> Tensor | None:
+        if not x.is_cpu or x.dtype not in plans.FLOATS or plans.interception(x.device):
+            return None
+        try:
+            matrix = plans.lower_matrix(module)
+        except plans.UnsupportedError:
+            return None
+        if type(matrix.weight) is not Tensor or not matrix.weight.is_cpu or matrix.inputs != x.shape[1]:
+            return None
+        from hf_mod.engines.cpu import running
+
+        return running.product(matrix, x)
+
+    def forget(self, decoder: Any) -> None:
+        plans.forget(decoder)
+
+
+def _unreadable(plan: Plan) -> str | None:
+    scorers = (matrix for routing in plan.routing.values() for matrix in (routing.router, *(routing.predictor or ())))
+    tensors = (tensor for matrix in scorers for tensor in (matrix.weight, matrix.bias))
+    if any(tensor is None or tensor.dtype != torch.float32 or not tensor.is_contiguous() for tensor in tensors):
+        return "a router is not stored in float32"
+    return None

@@ -1,0 +1,198 @@
+"""Matrix products with weights as they are stored. Each is widened in a register, and all sums are float32.
+
+`nn.Linear` stores its weights *by output*, so a result is a dot product. GPT-2 and int8 store them *by input*, so a row
+of results is a weighted sum of rows. Attention needs the same two: for its scores, and for its values.
+"""
+
+from typing import Any
+
+from hf_mod.engines.cpu.kernels.functions import activate, fill, read_vector, widen
+from hf_mod.engines.cpu.kernels.native import (
+    address_of,
+    floats,
+    inlined,
+    integers,
+    item_bytes,
+    jit,
+    job_at,
+    matrix_at,
+    same_kind,
+    shifted,
+)
+from hf_mod.engines.cpu.kernels.records import TASK_COLUMNS, TASK_DEPTH, TASK_ROWS
+from hf_mod.engines.cpu.kernels.tiles import DOT_TILES, LANES, SUM_TILES, dot_tile, sum_tile, widened
+from hf_mod.model.int8 import GROUP
+
+DOT_COLUMNS = 48  # a whole number of any tile
+AHEAD = 4096  # bytes that the weights are fetched before their turn
+FEW_ROWS = 12  # up to here, weights stored by input are not worth a copy in float32
+SHALLOW = 16  # inputs at a time in that case, so that a task reads its columns as a few streams
+WIDENED = 96  # inputs at a time otherwise
+RESULTS = TASK_ROWS * TASK_COLUMNS
+SCRATCH_FLOATS = RESULTS + WIDENED * GROUP
+
+
+@jit
+def dots(x: Any, x_step: int, rows: int, w: Any, w_step: int, columns: int, depth: int, y: Any, y_step: int) -> None:
+    """`y += x @ w.T`, for `x` of [rows, depth] and `w` of [columns, depth]. Up to three more columns are written."""
+    vectors, line = depth // LANES, w_step * item_bytes(w)
+    # While this block is used again and again, the next one comes from memory at an even pace.
+    turns = (rows + DOT_TILES[0][0] - 1) // DOT_TILES[0][0]
+    ahead, row = address_of(w) + (AHEAD if turns == 1 else columns * line), 0
+    while row < rows:
+        tile = 0
+        while DOT_TILES[tile][0] > rows - row:
+            tile += 1
+        height, across = DOT_TILES[tile]
+        step, xs = across * line // (turns * max(vectors, 1)), shifted(x, row * x_step)
+        for column in range(0, columns, across):
+            ws, last, ys = shifted(w, column * w_step), columns - column - 1, shifted(y, row * y_step + column)
+            if tile == 0:
+                dot_tile(0, xs, x_step, ws, w_step, last, vectors, ys, y_step, ahead, step)
+            elif tile == 1:
+                dot_tile(1, xs, x_step, ws, w_step, last, vectors, ys, y_step, ahead, step)
+            elif tile == 2:
+                dot_tile(2, xs, x_step, ws, w_step, last, vectors, ys, y_step, ahead, step)
+            else:
+                dot_tile(3, xs, x_step, ws, w_step, last, vectors, ys, y_step, ahead, step)
+            ahead += step * vectors
+        row += height
+    for k in range(vectors * LANES, depth):
+        for column in range(columns):
+            weight = widened(w, column * w_step + k)
+            for row in range(rows):
+                y[row * y_step + column] += x[row * x_step + k] * weight
+
+
+@jit
+def sums(
+    x: Any, x_step: int, rows: int, w: Any, w_step: int, columns: int, depth: int, y: Any, y_step: int, lead: int
+) -> None:
+    """`y += x @ w`, for `x` of [rows, depth] and `w` of [depth, columns]. It fetches `lead` rows of `w` ahead."""
+    row = 0
+    while row < rows:
+        tile = 0
+        while SUM_TILES[tile][0] > rows - row:
+            tile += 1
+        height, across = SUM_TILES[tile][0], SUM_TILES[tile][1] * LANES
+        xs, ys, tiled = shifted(x, row * x_step), shifted(y, row * y_step), columns - columns % across
+        for column in range(0, tiled, across):
+            ahead = address_of(shifted(w, lead * w_step + column))
+            if tile == 0:
+                sum_tile(0, xs, x_step, w, w_step, column, depth, ys, y_step, ahead)
+            elif tile == 1:
+                sum_tile(1, xs, x_step, w, w_step, column, depth, ys, y_step, ahead)
+            elif tile == 2:
+                sum_tile(2, xs, x_step, w, w_step, column, depth, ys, y_step, ahead)
+            else:
+                sum_tile(3, xs, x_step, w, w_step, column, depth, ys, y_step, ahead)
+        for _ in range(height if tiled < columns else 0):
+            for column in range(tiled, columns - LANES + 1, LANES):
+                sum_tile(-1, xs, x_step, w, w_step, column, depth, ys, y_step, address_of(w))
+            for column in range(columns - columns % LANES, columns):
+                for k in range(depth):
+                    ys[column] += xs[k] * widened(shifted(w, k * w_step), column)
+            xs, ys = shifted(xs, x_step), shifted(ys, y_step)
+        row += height
+
+
+@inlined
+def _first_column(matrix: Any) -> int:
+    """Tasks count their columns from here. Weights stored by input start at a whole group, as int8 needs."""
+    return matrix.first - matrix.first % GROUP if matrix.by_input else matrix.first
+
+
+@jit
+def plan_product(job: Any, matrix: Any, x: int, rows: int, y: int, threads: int) -> None:
+    """Make `job` set `y = matrix(x)`. The caller may then give it an `activation`, and say that it `multiplies` `y` by
+    the result, or adds the result to the rows `index` of `y`."""
+    job.kernel, job.matrix, job.x, job.rows, job.y = matrix.kernel, address_of(matrix), x, rows, y
+    job.multiplies = job.activation = job.index = 0
+    span, blocks = matrix.first + matrix.outputs - _first_column(matrix), (rows + TASK_ROWS - 1) // TASK_ROWS
+    job.row_block = min(((rows + blocks - 1) // max(blocks, 1) + 11) // 12 * 12, TASK_ROWS)  # whole tiles
+    job.column_block = GROUP if matrix.by_input else DOT_COLUMNS
+    if matrix.by_input and rows <= FEW_ROWS and matrix.stride > GROUP + 8:  # long runs of each row of the weights
+        job.column_block *= min((span + GROUP * threads - 1) // (GROUP * threads), TASK_ROWS // FEW_ROWS)
+    job.tasks = blocks * ((span + job.column_block - 1) // job.column_block)
+
+
+@inlined
+def _place(job: Any, matrix: Any, task: int) -> tuple[int, int, int, int]:
+    """A task's first row, its rows, its first column of the whole layer, and its columns."""
+    start, end = _first_column(matrix), matrix.first + matrix.outputs
+    across = (end - start + job.column_block - 1) // job.column_block
+    row, column = task // across * job.row_block, start + task % across * job.column_block
+    return row, min(job.row_block, job.rows - row), column, min(job.column_block, end - column)
+
+
+@jit
+def _start(job: Any, task: int, results: Any) -> tuple[int, int, int, int]:
+    """Set the task's results to the bias. Returns its place."""
+    matrix, step = matrix_at(job.matrix), job.column_block
+    row, rows, column, columns = _place(job, matrix, task)
+    fill(results, rows * step, 0.0)
+    for at in range(rows if matrix.bias.address else 0):
+        read_vector(matrix.bias, column, columns, shifted(results, at * step))
+    return row, rows, column, columns
+
+
+@jit
+def _finish(job: Any, task: int, results: Any) -> None:
+    """Activate a task's results while they are in the cache, and put them where the job says."""
+    matrix = matrix_at(job.matrix)
+    row, rows, column, columns = _place(job, matrix, task)
+    activate(job.activation, results, rows * job.column_block)
+    early = max(matrix.first - column, 0)
+    for at in range(rows):
+        line = shifted(results, at * job.column_block + early)
+        to = integers(job.index, 0)[row + at] if job.index else row + at
+        out = floats(job.y, to * matrix.outputs + column + early - matrix.first)
+        if job.index:
+            for i in range(columns - early):
+                out[i] += line[i]
+        elif job.multiplies:
+            for i in range(columns - early):
+                out[i] *= line[i]
+        else:
+            for i in range(columns - early):
+                out[i] = line[i]
+
+
+@inlined
+def _pieces(depth: int, most: int) -> int:
+    """An even size for pieces of `depth` that are no larger than `most`, in whole vectors."""
+    count = (depth + most - 1) // most
+    return ((depth + count - 1) // count + 15) // 16 * 16
+
+
+def by_output(kind: Any, task: int, scratch: int) -> None:
+    """`kind` is the job's address, typed as a pointer to the weights."""
+    job, results = job_at(address_of(kind)), floats(scratch, 0)
+    matrix = matrix_at(job.matrix)
+    row, rows, column, columns = _start(job, task, results)
+    depth = matrix.inputs
+    w, x = shifted(same_kind(kind, matrix.weight), column * matrix.stride), floats(job.x, row * depth)
+    size = depth if rows <= FEW_ROWS else _pieces(depth, TASK_DEPTH)  # a tile's inputs stay in the nearest cache
+    for k in range(0, depth, size):
+        count = min(size, depth - k)
+        dots(shifted(x, k), depth, rows, shifted(w, k), matrix.stride, columns, count, results, job.column_block)
+    _finish(job, task, results)
+
+
+def by_input(kind: Any, task: int, scratch: int) -> None:
+    job, results, wide = job_at(address_of(kind)), floats(scratch, 0), floats(scratch, RESULTS)
+    matrix, int8, few = matrix_at(job.matrix), item_bytes(kind) == 1, job.rows <= FEW_ROWS
+    row, rows, column, columns = _start(job, task, results)
+    depth, stride, step = matrix.inputs, matrix.stride, job.column_block
+    w = shifted(same_kind(kind, matrix.weight), column // GROUP * depth * stride if int8 else column)
+    x, columns = floats(job.x, row * depth), GROUP if int8 else columns
+    size = SHALLOW if few and not int8 else WIDENED
+    for k in range(0, depth, size):
+        xs, ws, count = shifted(x, k), shifted(w, k * stride), min(size, depth - k)
+        if few:
+            sums(xs, depth, rows, ws, stride, columns, count, results, step, size)
+        else:
+            for at in range(count):
+                widen(shifted(ws, at * stride), columns, shifted(wide, at * GROUP))
+            sums(xs, depth, rows, wide, GROUP, columns, count, results, step, 0)
+    _finish(job, task, results)

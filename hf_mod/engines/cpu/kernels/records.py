@@ -1,0 +1,69 @@
+"""The structures that Python fills and the kernels read. A field is a 64-bit integer unless it says otherwise, and
+tensors are given by address, with 0 for none."""
+
+from typing import Any
+
+import numpy as np
+
+FLOAT32, BFLOAT16, FLOAT16, INT8 = range(4)
+RMS, RMS_PLUS_ONE, LAYER = range(3)
+NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU = range(5)
+NO_GATE, SIGMOID, RAW = range(3)
+THRESHOLD, TOP_K, HOLD, REPLAY = range(4)
+
+MOST_JOBS = 3  # that run at once
+LINE = 8  # integers in a cache line
+TOKENS_AT_ONCE = 512  # that go through a unit together, which bounds the buffers
+# A task of a product: so many rows and columns of the result, so many inputs at a time.
+TASK_ROWS, TASK_COLUMNS, TASK_DEPTH = 256, 64, 768
+# A task of attention: about so many queries, against so many keys at a time.
+TASK_QUERIES, TASK_KEYS = 48, 192
+
+
+def _record(integers: str, floats: str = "", **nested: Any) -> np.dtype:
+    fields = [(name, np.int64) for name in integers.split()] + [(name, np.float64) for name in floats.split()]
+    return np.dtype([*fields, *nested.items()], align=True)
+
+
+VECTOR = _record("address form")
+NORM = _record("", weight=VECTOR, bias=VECTOR)
+# `weight` is the whole layer's, and `stride` its step along the axis that is not contiguous.
+MATRIX = _record("kernel weight stride first outputs inputs by_input", bias=VECTOR)
+ATTENTION = _record(
+    "rotary window",  # which of the pass's tables, or -1; 0 for no window
+    "scaling softcap",
+    **dict.fromkeys(("norm", "query_norm", "key_norm", "after"), NORM),
+    **dict.fromkeys(("query", "key", "value", "output"), MATRIX),
+)
+MLP = _record("activation", norm=NORM, after=NORM, gate=MATRIX, up=MATRIX, down=MATRIX)
+ROUTING = _record("", **dict.fromkeys(("router", "hidden", "output", "down", "up"), MATRIX))
+
+# One unit of one pass. Keys and values are [rows, heads, room, head_dim]. With `entries`, [rows, columns] of int32,
+# there is one row, a pool with `stored` entries in use.
+UNIT = _record("attention mlp routing keys values room entries stored", "threshold capacity")
+# With `hold_budget`, what `holding.spend` needs of each unit.
+ACCOUNT = _record("opening cached in_sight debts drops_kv", "price per_key slack")
+
+PASS = _record(
+    # The model, and its kernels.
+    "width heads kv_heads head_dim norm gate keep_kv final_norm score gather store attend add "
+    # The batch: [tokens] each, but `column_order`, which is [rows, past + length] or none without padding.
+    "tokens rows length past cells order first start column_order "
+    # Cosines and sines, [kinds, 2, tokens, rotary_dim].
+    "rotary rotary_dim "
+    # Units `begin` to `end` run. `scores`, `margins`, `keeps` and any `random` scores are [units, tokens].
+    "units begin end selection scores margins keeps random accounts token_rows all_keys excess "
+    # The stream, [tokens, width], and buffers for the tokens that go through a unit together.
+    "x h inner saved "
+    # Lists of tokens, and each row's stored keys: their `slots` in the cache, and how many come `before` each order.
+    "every chosen skipped blocks slots before indexed",
+    "epsilon",
+)
+
+# A kernel and its arguments. It is called once for each of `tasks`, on any thread.
+JOB = _record("kernel tasks state unit matrix multiplies activation norm x y rows index row_block column_block")
+# How the threads of one launch share out the work. `tickets` has a cache line for each.
+TEAM = _record(
+    "lead argument threads scratch scratch_bytes relax jobs tickets joined count",
+    **dict.fromkeys(("posted", "done"), (np.int64, 2 * LINE)),
+)

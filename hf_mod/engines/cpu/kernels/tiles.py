@@ -1,0 +1,215 @@
+"""The innermost loops of the products, as LLVM vector code whose sums stay in registers.
+
+The vectors are generic, and as wide as the processor's. So the same code becomes AVX-512, AVX2, SSE or NEON.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from hf_mod.engines.cpu.kernels.native import FEATURES, FLOAT, I32, I64, STORED_AS, TRIPLE, call_llvm
+from hf_mod.engines.cpu.kernels.records import BFLOAT16, FLOAT16, FLOAT32, INT8
+from hf_mod.model.int8 import GROUP
+
+_ARM = TRIPLE.startswith(("aarch64", "arm64"))
+LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx" in FEATURES else 4
+# Four tiles of each kind, by falling number of rows: (rows, columns) for `dot_tile`, (rows, vectors) for `sum_tile`.
+if _ARM or LANES == 16:  # 32 registers
+    DOT_TILES = (6, 4), (4, 4), (2, 4), (1, 4)
+    SUM_TILES = (6, 4), (3, 4), (2, 4), (1, min(8, GROUP // LANES))
+else:
+    DOT_TILES = (4, 3), (3, 4), (2, 4), (1, 4)
+    SUM_TILES = (6, 2), (3, 4), (2, 4), (1, 8)
+
+_FORMS = {kind: form for form, kind in STORED_AS.items()}
+_FLOATS = types.CPointer(types.float32)
+
+
+def _vector(kind: Any, lanes: int) -> Any:
+    return ir.VectorType(kind, lanes)
+
+
+def _filled(kind: Any, value: float) -> Any:
+    return kind([value] * kind.count)
+
+
+def _shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(a, b, _vector(I32, len(lanes))(lanes))
+
+
+def _broadcast(builder: Any, value: Any, lanes: int) -> Any:
+    one = builder.insert_element(_vector(FLOAT, 1)(ir.Undefined), value, I32(0))
+    return _shuffle(builder, one, one, [0] * lanes)
+
+
+def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return call_llvm(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
+
+
+def _at(builder: Any, pointer: Any, offset: Any, kind: Any) -> Any:
+    return builder.bitcast(builder.gep(pointer, [offset]), kind.as_pointer())
+
+
+def _load(builder: Any, form: int, row: Any, offset: Any, lanes: int = LANES) -> Any:
+    """Numbers as they are stored, widened to float32. An int8 `row` has a group's codes, its scale and its offset."""
+    result, words = _vector(FLOAT, lanes), _vector(I32, lanes)
+    stored = result if form == FLOAT32 else _vector(ir.IntType(8 if form == INT8 else 16), lanes)
+    raw = builder.load(_at(builder, row, offset, stored), align=1)
+    if form == FLOAT32:
+        return raw
+    if form == FLOAT16 and (_ARM or "+f16c" in FEATURES):
+        return builder.fpext(builder.bitcast(raw, _vector(ir.HalfType(), lanes)), result)
+    bits = builder.zext(raw, words)
+    if form == BFLOAT16:
+        return builder.bitcast(builder.shl(bits, _filled(words, 16)), result)
+    if form == INT8:
+        scale, low = (builder.load(_at(builder, row, I64(GROUP + at), FLOAT), align=1) for at in (0, 4))
+        scale, low = _broadcast(builder, scale, lanes), _broadcast(builder, low, lanes)
+        return _multiply_add(builder, builder.sitofp(bits, result), scale, low)
+    # No instruction widens float16. Move its bits into place, and correct the exponent's bias by a product.
+    size = builder.shl(builder.and_(bits, _filled(words, 0x7FFF)), _filled(words, 13))
+    value = builder.bitcast(builder.fmul(builder.bitcast(size, result), _filled(result, 2.0**112)), words)
+    finite = builder.icmp_signed("<", size, _filled(words, 0x7C00 << 13))
+    value = builder.select(finite, value, builder.or_(size, _filled(words, 0x7F800000)))
+    sign = builder.shl(builder.and_(bits, _filled(words, 0x8000)), _filled(words, 16))
+    return builder.bitcast(builder.or_(value, sign), result)
+
+
+def _prefetch(builder: Any, ahead: Any, step: Any, index: Any, size: int) -> None:
+    """Ask for `size` bytes at `ahead + index * step`. An address past the weights' end does no harm."""
+    for line in range(0, size, 64):
+        address = builder.add(builder.add(ahead, builder.mul(index, step)), I64(line))
+        pointer = builder.inttoptr(address, cgutils.voidptr_t)
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+
+def _accumulate(builder: Any, sums: list[list[Any]], left: Any, right: Any) -> None:
+    """`sums[i][j] += left(i) * right(j)`. The shorter side is loaded first, and the other one value at a time."""
+    rows, columns = range(len(sums)), range(len(sums[0]))
+    lefts = {i: left(i) for i in rows} if len(rows) <= len(columns) else {}
+    rights = {} if lefts else {j: right(j) for j in columns}
+    for i, j in [(i, j) for j in columns for i in rows] if lefts else [(i, j) for i in rows for j in columns]:
+        a = lefts[i] = lefts.get(i) or left(i)
+        b = rights[j] = rights.get(j) or right(j)
+        builder.store(_multiply_add(builder, a, b, builder.load(sums[i][j])), sums[i][j])
+
+
+def _totals(builder: Any, vectors: list[Any], stride: int = 1) -> Any:
+    """One vector whose lane `i` is the sum of `vectors[i]`, for up to `LANES` of them."""
+    if stride == LANES:
+        return vectors[0]
+    a = _totals(builder, vectors[::2], 2 * stride)
+    b = _totals(builder, vectors[1::2], 2 * stride) if len(vectors) > 1 else a
+    own = [lane + LANES if lane & stride else lane for lane in range(LANES)]
+    return builder.fadd(_shuffle(builder, a, b, own), _shuffle(builder, a, b, [lane ^ stride for lane in own]))
+
+
+@intrinsic(prefer_literal=True)
+def dot_tile(
+    typing: Any,
+    tile: Any,
+    x: Any,
+    x_step: Any,
+    w: Any,
+    w_step: Any,
+    last: Any,
+    vectors: Any,
+    y: Any,
+    y_step: Any,
+    ahead: Any,
+    step: Any,
+) -> Any:
+    """`y[i, j] += x[i] . w[j]` over so many `vectors`. A column past `last` repeats it, so `y` needs room to spare."""
+    (rows, columns), form = DOT_TILES[tile.literal_value], _FORMS[w.dtype]
+    size = columns * LANES * w.dtype.bitwidth // 8
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        _, x, x_step, w, w_step, last, vectors, y, y_step, ahead, step = values
+        xs = [builder.gep(x, [builder.mul(x_step, I64(i))]) for i in range(rows)]
+        clamped = [builder.select(builder.icmp_signed("<", last, I64(j)), last, I64(j)) for j in range(columns)]
+        ws = [builder.gep(w, [builder.mul(w_step, j)]) for j in clamped]
+        zero = _filled(_vector(FLOAT, LANES), 0.0)
+        sums = [[cgutils.alloca_once_value(builder, zero) for _ in ws] for _ in xs]
+        with cgutils.for_range(builder, vectors) as loop:
+            k = builder.mul(loop.index, I64(LANES))
+            _prefetch(builder, ahead, step, loop.index, size)
+            _accumulate(
+                builder, sums, lambda i: _load(builder, FLOAT32, xs[i], k), lambda j: _load(builder, form, ws[j], k)
+            )
+        together = LANES // columns
+        for start in range(0, rows, together):
+            totals = _totals(builder, [builder.load(each) for row in sums[start : start + together] for each in row])
+            for i in range(start, min(start + together, rows)):
+                part = _shuffle(builder, totals, totals, [(i - start) * columns + j for j in range(columns)])
+                place = _at(builder, y, builder.mul(y_step, I64(i)), part.type)
+                builder.store(builder.fadd(part, builder.load(place, align=1)), place, align=1)
+
+    number = types.int64
+    return types.void(tile, _FLOATS, number, w, number, number, number, _FLOATS, number, number, number), emit
+
+
+@intrinsic(prefer_literal=True)
+def sum_tile(
+    typing: Any,
+    tile: Any,
+    x: Any,
+    x_step: Any,
+    w: Any,
+    w_step: Any,
+    column: Any,
+    depth: Any,
+    y: Any,
+    y_step: Any,
+    ahead: Any,
+) -> Any:
+    """`y[i, column:] += sum over k of x[i, k] * w[k, column:]`. Tile -1 is one row by one vector."""
+    (rows, vectors), form = (1, 1) if tile.literal_value < 0 else SUM_TILES[tile.literal_value], _FORMS[w.dtype]
+    item = w.dtype.bitwidth // 8
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        _, x, x_step, w, w_step, column, depth, y, y_step, ahead = values
+        offsets = [builder.add(column, I64(j * LANES)) for j in range(vectors)]
+        xs = [builder.gep(x, [builder.mul(x_step, I64(i))]) for i in range(rows)]
+        ys = [builder.gep(y, [builder.mul(y_step, I64(i))]) for i in range(rows)]
+        places = [[_at(builder, row, offset, _vector(FLOAT, LANES)) for offset in offsets] for row in ys]
+        sums = [[cgutils.alloca_once_value(builder, builder.load(place, align=1)) for place in row] for row in places]
+        with cgutils.for_range(builder, depth) as loop:
+            row = builder.gep(w, [builder.mul(loop.index, w_step)])
+            size = vectors * LANES * item + (8 if form == INT8 else 0)
+            _prefetch(builder, ahead, builder.mul(w_step, I64(item)), loop.index, size)
+            _accumulate(
+                builder,
+                sums,
+                lambda i: _broadcast(builder, builder.load(builder.gep(xs[i], [loop.index])), LANES),
+                lambda j: _load(builder, form, row, offsets[j]),
+            )
+        for row, totals in zip(places, sums, strict=True):
+            for place, total in zip(row, totals, strict=True):
+                builder.store(builder.load(total), place, align=1)
+
+    number = types.int64
+    return types.void(tile, _FLOATS, number, w, number, number, number, _FLOATS, number, number), emit
+
+
+@intrinsic
+def widened(typing: Any, row: Any, index: Any) -> Any:
+    """One stored number, as float32."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.extract_element(_load(builder, _FORMS[row.dtype], *values, lanes=1), I32(0))
+
+    return types.float32(row, types.int64), emit
+
+
+@intrinsic
+def widen_vector(typing: Any, row: Any, index: Any, out: Any) -> Any:
+    """`out[:LANES] = row[index : index + LANES]`"""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        vector = _load(builder, _FORMS[row.dtype], *values[:2])
+        builder.store(vector, _at(builder, values[2], I64(0), vector.type), align=1)
+
+    return types.void(row, types.int64, _FLOATS), emit

@@ -1,0 +1,162 @@
+"""The routed pass, as the leading thread runs it: score, select, gather, run, add. A prompt and a decode step differ
+only in their numbers of tokens."""
+
+from typing import Any
+
+from hf_mod.engines.cpu.kernels.attention import assign_entries, cut_blocks, index_keys
+from hf_mod.engines.cpu.kernels.functions import sigmoid
+from hf_mod.engines.cpu.kernels.native import (
+    address_of,
+    attention_at,
+    flags,
+    floats,
+    integers,
+    jit,
+    job_at,
+    matrix_at,
+    mlp_at,
+    pass_at,
+    routing_at,
+    team_at,
+    unit_at,
+)
+from hf_mod.engines.cpu.kernels.products import plan_product
+from hf_mod.engines.cpu.kernels.records import NO_GATE, SIGMOID, TOKENS_AT_ONCE, UNIT
+from hf_mod.engines.cpu.kernels.selection import select
+from hf_mod.engines.cpu.kernels.team import job_of, run_jobs
+
+TASK_TOKENS = 16
+_UNIT_BYTES = UNIT.itemsize
+
+
+@jit
+def _each_token(team: Any, state: Any, kernel: int, norm: int, tokens: int, count: int, x: int, y: int) -> None:
+    job = job_of(team, 0)
+    job.kernel, job.norm, job.index, job.rows, job.x, job.y = kernel, norm, tokens, count, x, y
+    job.row_block, job.tasks = TASK_TOKENS, (count + TASK_TOKENS - 1) // TASK_TOKENS
+    run_jobs(team, 1)
+
+
+@jit
+def _multiply(team: Any, matrix: Any, x: int, count: int, y: int) -> None:
+    plan_product(job_of(team, 0), matrix, x, count, y, team.threads)
+    run_jobs(team, 1)
+
+
+@jit
+def _add_product(team: Any, state: Any, matrix: Any, after: int, tokens: int, count: int) -> None:
+    """Add `matrix(state.inner)` to the stream at these tokens, through the norm `after` if there is one."""
+    if after:
+        _multiply(team, matrix, state.inner, count, state.h)
+        _each_token(team, state, state.add, after, tokens, count, state.h, 0)
+    else:
+        plan_product(job_of(team, 0), matrix, state.inner, count, state.x, team.threads)
+        job_of(team, 0).index = tokens
+        run_jobs(team, 1)
+
+
+@jit
+def _address_if_any(norm: Any) -> int:
+    return address_of(norm) if norm.weight.address else 0
+
+
+@jit
+def _store_keys(team: Any, state: Any, unit: Any, tokens: int, total: int) -> None:
+    layer = attention_at(unit.attention)
+    if unit.entries:
+        assign_entries(state, unit, tokens, total)
+    index_keys(state, unit)
+    for start in range(0, total, TOKENS_AT_ONCE):
+        some, count = tokens + 8 * start, min(TOKENS_AT_ONCE, total - start)
+        keys, values = state.inner, state.inner + 4 * count * layer.key.outputs
+        _each_token(team, state, state.gather, address_of(layer.norm), some, count, 0, state.h)
+        plan_product(job_of(team, 0), layer.key, state.h, count, keys, team.threads)
+        plan_product(job_of(team, 1), layer.value, state.h, count, values, team.threads)
+        run_jobs(team, 2)
+        _each_token(team, state, state.store, 0, some, count, keys, values)
+
+
+@jit
+def _attend(team: Any, state: Any, unit: Any, tokens: int, count: int, saved: int) -> None:
+    layer, job = attention_at(unit.attention), job_of(team, 0)
+    _each_token(team, state, state.gather, address_of(layer.norm), tokens, count, saved, state.h)
+    _multiply(team, layer.query, state.h, count, state.inner)
+    job.kernel, job.index, job.x, job.rows = state.attend, tokens, state.inner, cut_blocks(state, tokens, count)
+    job.tasks = job.rows * state.kv_heads
+    run_jobs(team, 1)
+    _add_product(team, state, layer.output, _address_if_any(layer.after), tokens, count)
+
+
+@jit
+def _mlp(team: Any, state: Any, unit: Any, tokens: int, count: int, saved: int) -> None:
+    layer, job = mlp_at(unit.mlp), job_of(team, 0)
+    _each_token(team, state, state.gather, address_of(layer.norm), tokens, count, saved, state.h)
+    plan_product(job, layer.gate, state.h, count, state.inner, team.threads)
+    job.activation = layer.activation
+    run_jobs(team, 1)
+    if layer.up.weight:
+        plan_product(job, layer.up, state.h, count, state.inner, team.threads)
+        job.multiplies = 1
+        run_jobs(team, 1)
+    _add_product(team, state, layer.down, _address_if_any(layer.after), tokens, count)
+
+
+@jit
+def _gate(state: Any, scores: Any, tokens: int, count: int) -> None:
+    """Scale what these tokens have gained since the stream was saved."""
+    for at in range(count):
+        token = integers(tokens, 0)[at]
+        if not flags(state.first, 0)[token]:
+            gate = sigmoid(scores[token]) if state.gate == SIGMOID else scores[token]
+            x, before = floats(state.x, token * state.width), floats(state.saved, at * state.width)
+            for i in range(state.width):
+                x[i] = before[i] + gate * (x[i] - before[i])
+
+
+@jit
+def _bypass(team: Any, state: Any, routing: Any, total: int) -> None:
+    for start in range(0, total, TOKENS_AT_ONCE):
+        some, count = state.skipped + 8 * start, min(TOKENS_AT_ONCE, total - start)
+        _each_token(team, state, state.gather, 0, some, count, 0, state.h)
+        _multiply(team, routing.down, state.h, count, state.inner)
+        _add_product(team, state, routing.up, 0, some, count)
+
+
+@jit
+def _run_unit(team: Any, state: Any, index: int) -> None:
+    unit, offset = unit_at(state.units + index * _UNIT_BYTES), 4 * index * state.tokens
+    job_of(team, 0).unit = address_of(unit)
+    chosen, total = state.every, state.tokens
+    if unit.routing:
+        _each_token(team, state, state.score, 0, 0, total, state.scores + offset, state.margins + offset)
+        chosen, total = state.chosen, select(state, unit, index)
+    if unit.attention:
+        sources, count = (state.every, state.tokens) if state.keep_kv else (chosen, total)
+        _store_keys(team, state, unit, sources, count)
+    saved = state.saved if unit.routing and state.gate != NO_GATE else 0
+    for start in range(0, total, TOKENS_AT_ONCE):
+        some, count = chosen + 8 * start, min(TOKENS_AT_ONCE, total - start)
+        if unit.attention:
+            _attend(team, state, unit, some, count, saved)
+        if unit.mlp:
+            _mlp(team, state, unit, some, count, 0 if unit.attention else saved)
+        if saved:
+            _gate(state, floats(state.scores + offset, 0), some, count)
+    if unit.routing and routing_at(unit.routing).down.weight:
+        _bypass(team, state, routing_at(unit.routing), state.tokens - total)
+
+
+def run_units(address: int, argument: int, unused: int) -> None:
+    team, state = team_at(address), pass_at(argument)
+    job_of(team, 0).state = argument
+    for token in range(state.tokens):
+        integers(state.every, 0)[token] = token
+    for index in range(state.begin, state.end):
+        _run_unit(team, state, index)
+    if state.final_norm:
+        _each_token(team, state, state.gather, state.final_norm, state.every, state.tokens, 0, state.x)
+
+
+def run_product(address: int, argument: int, unused: int) -> None:
+    asked = job_at(argument)
+    _multiply(team_at(address), matrix_at(asked.matrix), asked.x, asked.rows, asked.y)

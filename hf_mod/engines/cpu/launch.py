@@ -1,0 +1,75 @@
+"""Starting a compiled function on `torch.get_num_threads()` threads."""
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from hf_mod.engines.cpu.engine import IMPORTED_BY
+from hf_mod.engines.cpu.kernels.native import compiled
+from hf_mod.engines.cpu.kernels.records import JOB, LINE, MOST_JOBS, TEAM
+from hf_mod.engines.cpu.kernels.team import join
+
+_SYSTEM = ctypes.windll.kernel32 if sys.platform == "win32" else ctypes.CDLL(None)  # type: ignore[attr-defined]
+_RELAX = ctypes.cast(_SYSTEM.SwitchToThread if sys.platform == "win32" else _SYSTEM.sched_yield, ctypes.c_void_p).value
+
+
+def _openmp() -> Any:
+    """PyTorch's own threads spin for a while after each of its operators, and would take the cores from any others."""
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel is not None:
+        parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return parallel
+
+
+class _Launcher(threading.local):
+    """Each Python thread has its own team, so that several can run a model at once."""
+
+    def __init__(self) -> None:
+        self.threads = self.scratch_floats = self.process = 0
+
+    def _prepare(self, threads: int, scratch_floats: int) -> None:
+        self.threads, self.scratch_floats, self.process = threads, scratch_floats, os.getpid()
+        self.join = compiled(join)
+        self.pool: ThreadPoolExecutor | None = None
+        self.team, self.jobs = np.zeros(1, TEAM), np.zeros(MOST_JOBS, JOB)
+        self.tickets = np.zeros((threads, LINE), np.int64)
+        self.scratch = torch.empty(threads, -(-scratch_floats // 16) * 16, dtype=torch.float32, device="cpu")
+        self.blank = np.zeros(1, TEAM)
+        fields = {"threads": threads, "scratch": self.scratch.data_ptr(), "scratch_bytes": 4 * self.scratch.shape[1]}
+        fields |= {"relax": _RELAX or 0, "jobs": self.jobs.ctypes.data, "tickets": self.tickets.ctypes.data}
+        for name, value in fields.items():
+            self.blank[name] = value
+        self.address = self.team.ctypes.data
+
+    def __call__(self, lead: int, argument: int, scratch_floats: int) -> None:
+        """Run `lead(team, argument)`, with so much scratch memory for each thread."""
+        threads = torch.get_num_threads()
+        if (threads, os.getpid()) != (self.threads, self.process) or scratch_floats > self.scratch_floats:
+            self._prepare(threads, scratch_floats)
+        self.team[:] = self.blank
+        self.team["lead"], self.team["argument"] = lead, argument
+        if threads > 1 and _parallel is not None and self.process == IMPORTED_BY:
+            _parallel(self.join, self.address, threads, 0)
+        else:  # OpenMP's threads do not survive a fork
+            self._on_own_threads(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.join))
+
+    def _on_own_threads(self, function: Callable[[int], None]) -> None:
+        self.pool = self.pool or ThreadPoolExecutor(max(self.threads - 1, 1), "hf-mod")
+        others = []
+        try:
+            others += (self.pool.submit(function, self.address) for _ in range(self.threads - 1))
+        finally:
+            function(self.address)
+            for other in others:
+                other.result()
+
+
+_parallel = _openmp()
+launch = _Launcher()

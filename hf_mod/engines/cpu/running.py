@@ -1,0 +1,176 @@
+"""One request: give the kernels their buffers and the cache, launch them, and collect what they decided."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_mod.engines.cpu.kernels import products, records, units
+from hf_mod.engines.cpu.kernels.native import compiled
+from hf_mod.engines.cpu.launch import launch
+from hf_mod.engines.cpu.tables import Tables, matrix_record
+from hf_mod.engines.plan import Matrix, Plan
+from hf_mod.model.cache import GrowingLayer, RaggedLayer
+from hf_mod.model.engine import Request, Result
+from hf_mod.model.flops import Unit
+from hf_mod.model.selection import Decision, random_scores
+
+GATES = {"none": records.NO_GATE, "sigmoid": records.SIGMOID, "raw": records.RAW}
+LONG = 64  # tokens. A longer pass comes back after each unit, so that it can be interrupted.
+CPU = torch.device("cpu")
+
+
+class _Pass:
+    def __init__(self, decoder: Any, plan: Plan, request: Request) -> None:
+        if "cpu" not in plan.derived:
+            plan.derived["cpu"] = Tables(plan)
+        self.plan, self.request, self.config = plan, request, decoder.config
+        self.tables: Tables = plan.derived["cpu"]
+        self.batch = batch = request.batch
+        x = decoder.embed(batch, torch.float32) if request.stream is None else request.stream
+        self.x = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        self.tokens, self.columns = len(x), batch.past + batch.length
+        self.held: list[Any] = []  # all that the kernels have the address of
+        self.stores: dict[int, Any] = {}  # the cache's layers, by the index of their unit
+
+    def _address(self, data: Tensor | np.ndarray | None, dtype: torch.dtype | None = None) -> int:
+        if data is None:
+            return 0
+        if isinstance(data, np.ndarray):
+            self.held.append(data)
+            return data.ctypes.data
+        self.held.append(data := (data if dtype in (None, data.dtype) else data.to(dtype)).contiguous())
+        return data.data_ptr()
+
+    def _buffers(self) -> dict[str, int]:
+        """One allocation, which every unit uses in turn."""
+        tokens, width, rows = self.tokens, self.plan.shape.width, self.batch.rows
+        at_once = min(tokens, records.TOKENS_AT_ONCE)
+        words = {"h": at_once * width, "inner": at_once * self.tables.inner_width}
+        words |= {"saved": at_once * width * (self.config.gate != "none"), "blocks": 2 * at_once + 2}
+        words |= dict.fromkeys(("every", "chosen", "skipped"), 2 * tokens)
+        words |= dict.fromkeys(("slots", "before"), rows * (self.columns + 1))
+        offsets, end = {}, 0
+        for name, size in words.items():
+            offsets[name], end = end, end + -(-size // 16) * 16
+        start = self._address(torch.empty(end, dtype=torch.float32, device=CPU))
+        return {name: start + 4 * offset for name, offset in offsets.items()}
+
+    def _inputs(self) -> dict[str, int]:
+        batch, address = self.batch, self._address
+        fields = {"tokens": self.tokens, "rows": batch.rows, "length": batch.length, "past": batch.past}
+        fields |= {"cells": address(batch.cells), "order": address(batch.order), "first": address(batch.first)}
+        fields |= {"start": address(batch.start), "column_order": address(batch.column_order if batch.padded else None)}
+        if batch.rotary and self.tables.rotary_kinds:
+            angles = torch.stack([part for kind in self.tables.rotary_kinds for part in batch.rotary[kind]])
+            fields |= {"rotary": address(angles, torch.float32), "rotary_dim": angles.shape[-1]}
+        return fields
+
+    def _selection(self) -> dict[str, int]:
+        request, address, size = self.request, self._address, (len(self.request.units), self.tokens)
+        self.scores, self.keeps = np.empty((2, *size), np.float32), np.empty(size, bool)
+        start = address(self.scores)
+        fields = {"scores": start, "margins": start + self.scores.nbytes // 2, "keeps": address(self.keeps)}
+        if self.config.random_routing:
+            random = torch.empty(size, dtype=torch.float32, device=CPU)
+            for index, unit in self._routed():
+                random[index] = random_scores(self.plan.routing[unit].random_seed or 0, self.batch)
+            fields["random"] = address(random)
+        if request.replay is not None:
+            for index, unit in self._routed():
+                self.keeps[index] = request.replay[unit].numpy()
+            return fields | {"selection": records.REPLAY}
+        if request.hold is not None:
+            return fields | self._accounts(request.hold)
+        return fields | {"selection": records.TOP_K if request.topk else records.THRESHOLD}
+
+    def _accounts(self, hold: Any) -> dict[str, int]:
+        address, routed, windows = self._address, self._routed(), self.plan.shape.windows
+        keys = {window: address(np.array(seen, np.int64)) for window, seen in hold.keys.items()}
+        opening = address(np.array([hold.opening[unit] for _, unit in routed], np.float64))
+        cached = address(np.array([hold.cached(unit) for _, unit in routed], np.int64))
+        self.debts = np.empty((len(routed), self.tokens))
+        accounts, debts, step = np.zeros(len(self.request.units), records.ACCOUNT), address(self.debts), self.batch.rows
+        for at, (index, unit) in enumerate(routed):
+            terms = hold.terms(unit)
+            places = opening + 8 * at * step, cached + 8 * at * step, keys[windows[unit.layer]]
+            prices = terms.drops_kv, terms.price, terms.per_key, terms.slack
+            accounts[index] = *places, debts + 8 * at * self.tokens, *prices
+        fields = {"selection": records.HOLD, "accounts": address(accounts), "all_keys": keys[None]}
+        return fields | {"token_rows": address(np.array(hold.rows, np.int64)), "excess": address(np.array(hold.excess))}
+
+    def _routed(self) -> list[tuple[int, Unit]]:
+        return [(index, unit) for index, unit in enumerate(self.request.units) if unit in self.request.settings]
+
+    def _room(self, store: Any) -> tuple[int, ...]:
+        """A unit's fields for one layer of the cache, which now has room for this pass."""
+        batch, shape, ragged = self.batch, self.plan.shape, isinstance(store, RaggedLayer)
+        rows, added = (1, self.tokens) if ragged else (batch.rows, batch.length)
+        keys, values = store.reserve((rows, shape.kv_heads, added, shape.head_dim), torch.float32, CPU)
+        self.held += keys, values
+        if ragged:
+            new = torch.full((batch.rows, batch.length), -1, dtype=torch.int32, device=CPU)
+            store.entries = new if store.entries is None else torch.cat([store.entries, new], 1)
+        elif batch.cells is not None:  # the plain path reads padding too, and a weight of 0 would not hide a NaN
+            keys[:, :, batch.past : self.columns] = values[:, :, batch.past : self.columns] = 0
+        entries = self._address(store.entries) if ragged else 0
+        return keys.data_ptr(), values.data_ptr(), keys.shape[2], entries, store.stored
+
+    def _units(self) -> np.ndarray:
+        request, tables, rows = self.request, self.tables, []
+        shared = None  # without a cache, each layer writes over the last one's keys and values
+        for index, unit in enumerate(request.units):
+            attends, room = unit.attends, (0,) * 5
+            if attends and request.cache is not None:
+                store = self.stores[index] = request.cache.layers[unit.layer]
+                room = self._room(store)
+            elif attends:
+                room = shared = shared or self._room(GrowingLayer() if self.config.keep_kv else RaggedLayer())
+            halves = tables.attention[unit.layer] * attends, tables.mlp[unit.layer] * (unit.kind != "attention")
+            if (setting := request.settings.get(unit)) is None:
+                rows.append((*halves, 0, *room, 0.0, 0.0))
+            else:
+                rows.append((*halves, tables.routing[unit], *room, float(setting.threshold), setting.capacity))
+        return np.array(rows, records.UNIT)
+
+    def run(self) -> Result:
+        request, tables, count = self.request, self.tables, len(self.request.units)
+        fields = tables.constants | self._buffers() | self._inputs() | self._selection()
+        table = self._units()
+        fields |= {"x": self.x.data_ptr(), "units": self._address(table)}
+        fields |= {"gate": GATES[self.config.gate], "keep_kv": self.config.keep_kv}
+        step = 1 if self.tokens > LONG else count
+        for begin in range(0, count if self.tokens else 0, step):
+            last = begin + step == count and request.stream is None
+            fields |= {"begin": begin, "end": begin + step, "final_norm": tables.final_norm * last}
+            state = np.array(tuple(fields.get(name, 0) for name in records.PASS.names or ()), records.PASS)
+            launch(tables.lead, state.ctypes.data, tables.scratch_floats)
+        for index, store in self.stores.items():
+            if isinstance(store, RaggedLayer):
+                store.advance(int(table["stored"][index]) - store.stored)
+                store.trim()
+            else:
+                store.advance(self.batch.length)
+        if request.hold is not None:
+            request.hold.debts = dict(zip((unit for _, unit in self._routed()), self.debts.tolist(), strict=True))
+        return Result(self.x, partial(_decisions, request.units, request.settings, self.scores, self.keeps))
+
+
+def _decisions(order: list[Unit], routed: Any, scores: np.ndarray, keeps: np.ndarray) -> dict[Unit, Decision]:
+    rows = zip(order, *torch.from_numpy(scores), torch.from_numpy(keeps), strict=True)
+    return {unit: Decision(*decision) for unit, *decision in rows if unit in routed}
+
+
+def run(decoder: Any, plan: Plan, request: Request) -> Result:
+    return _Pass(decoder, plan, request).run()
+
+
+def product(matrix: Matrix, x: Tensor) -> Tensor:
+    x, y = x.float().contiguous(), torch.empty(len(x), matrix.outputs, dtype=torch.float32, device=CPU)
+    weights = np.array(matrix_record(matrix), records.MATRIX)
+    fields = {"matrix": weights.ctypes.data, "x": x.data_ptr(), "rows": len(x), "y": y.data_ptr()}
+    job = np.array(tuple(fields.get(name, 0) for name in records.JOB.names or ()), records.JOB)
+    launch(compiled(units.run_product), job.ctypes.data, products.SCRATCH_FLOATS)
+    return y

@@ -1,0 +1,99 @@
+"""A plan as records of addresses, for the kernels. The plan keeps the tensors alive."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_mod.engines.cpu.kernels import attention, products, records, stream, units
+from hf_mod.engines.cpu.kernels.native import compiled
+from hf_mod.engines.plan import Attention, Matrix, Mlp, Norm, Plan, Routing
+
+FORMS = {
+    torch.float32: records.FLOAT32,
+    torch.bfloat16: records.BFLOAT16,
+    torch.float16: records.FLOAT16,
+    torch.uint8: records.INT8,
+}
+NORMS = {"rms": records.RMS, "rms_plus_one": records.RMS_PLUS_ONE, "layer": records.LAYER}
+ACTIVATIONS = {"silu": records.SILU, "gelu": records.GELU, "gelu_tanh": records.GELU_TANH, "relu": records.RELU}
+
+
+def record(dtype: np.dtype, **fields: Any) -> tuple[Any, ...]:
+    """The fields in the order of `dtype`. Those left out, or None, are zeros."""
+    values = (fields.pop(name, None) for name in dtype.names or ())
+    row = tuple(np.zeros((), dtype[at]).item() if value is None else value for at, value in enumerate(values))
+    assert not fields, fields
+    return row
+
+
+def _vector(vector: Tensor | None) -> tuple[int, int]:
+    return (0, 0) if vector is None else (vector.data_ptr(), FORMS[vector.dtype])
+
+
+def _norm(norm: Norm | None) -> Any:
+    return norm and (_vector(norm.weight), _vector(norm.bias))
+
+
+def matrix_record(matrix: Matrix | None) -> Any:
+    if matrix is None:
+        return None
+    weight = matrix.weight
+    by_input = matrix.is_int8 or weight.stride(1) != 1
+    kernel = compiled(products.by_input if by_input else products.by_output, FORMS[weight.dtype])
+    sizes = weight.stride(int(by_input)), matrix.first, matrix.outputs, matrix.inputs
+    return kernel, weight.data_ptr(), *sizes, by_input, _vector(matrix.bias)
+
+
+def _attention(layer: Attention, rotary_kinds: list[str | None]) -> tuple[Any, ...]:
+    return record(
+        records.ATTENTION,
+        rotary=rotary_kinds.index(layer.rotary_kind) if layer.rotates else -1,
+        window=layer.window,
+        scaling=layer.scaling,
+        softcap=layer.softcap,
+        **{name: _norm(getattr(layer, name)) for name in ("norm", "query_norm", "key_norm", "after")},
+        **{name: matrix_record(getattr(layer, name)) for name in ("query", "key", "value", "output")},
+    )
+
+
+def _mlp(layer: Mlp) -> tuple[Any, ...]:
+    matrices = {name: matrix_record(getattr(layer, name)) for name in ("gate", "up", "down")}
+    norms = {"norm": _norm(layer.norm), "after": _norm(layer.after)}
+    return record(records.MLP, activation=ACTIVATIONS[layer.activation], **norms, **matrices)
+
+
+def _routing(routing: Routing) -> tuple[Any, ...]:
+    matrices = routing.router, *(routing.predictor or (None, None)), *(routing.bypass or (None, None))
+    return record(records.ROUTING, **dict(zip(records.ROUTING.names or (), map(matrix_record, matrices), strict=True)))
+
+
+class Tables:
+    """`attention` and `mlp` have each layer's address, and `routing` each routed unit's."""
+
+    def __init__(self, plan: Plan) -> None:
+        shape, self._arrays = plan.shape, list[np.ndarray]()
+        self.rotary_kinds = list(dict.fromkeys(layer.rotary_kind for layer in plan.attention if layer.rotates))
+        self.attention = self._hold([_attention(each, self.rotary_kinds) for each in plan.attention], records.ATTENTION)
+        self.mlp = self._hold(list(map(_mlp, plan.mlp)), records.MLP)
+        routings = self._hold(list(map(_routing, plan.routing.values())), records.ROUTING)
+        self.routing = dict(zip(plan.routing, routings, strict=True))
+        self.final_norm = self._hold([_norm(plan.final_norm)], records.NORM)[0]
+        self.lead = compiled(units.run_units)
+        kernels = stream.score, stream.gather, stream.add, attention.store, attention.attend
+        # The fields of a pass that never change.
+        self.constants = {kernel.__name__: compiled(kernel) for kernel in kernels} | {
+            **{name: getattr(shape, name) for name in ("width", "heads", "kv_heads", "head_dim")},
+            "norm": NORMS[plan.norm],
+            "epsilon": plan.epsilon,
+        }
+        ranks = (routing.bypass[0].outputs for routing in plan.routing.values() if routing.bypass)
+        self.inner_width = max(shape.mlp_width, max(shape.heads, 2 * shape.kv_heads) * shape.head_dim, *ranks)
+        queries = max(records.TASK_QUERIES, shape.heads // shape.kv_heads)
+        attending = queries * (records.TASK_KEYS + 2 * shape.head_dim + 2) + 2 * records.TASK_KEYS * shape.head_dim
+        self.scratch_floats = max(products.SCRATCH_FLOATS, attending, 4 * shape.width + 4)
+
+    def _hold(self, rows: list[Any], dtype: np.dtype) -> list[int]:
+        self._arrays.append(array := np.array(rows, dtype))
+        return [array.ctypes.data + index * dtype.itemsize for index in range(len(rows))]
