@@ -67,6 +67,10 @@ def _stored_config(model: Name, settings: Settings) -> MoDConfig:
             "To train a fresh model of its shape, add --from-scratch."
         )
     config = routed_config(model, None)
+    if config.int8:
+        raise MoDError(
+            f"{model} is quantised, so it cannot be trained. Fine-tune the original, and quantise the result."
+        )
     if not config.is_calibrated:  # it takes its preset's default amount, and a grid of budgets
         config = MoDConfig.from_dict(config.to_dict() | {"budget": None, "budgets": None} | settings.amount)
         if config.budget == 1:
@@ -119,7 +123,7 @@ def check_shardable(model: Name, settings: Settings) -> None:
 def sampled_text(
     model: MoDForCausalLM, tokenizer: Any, settings: Settings, wanted: int, processes: Processes
 ) -> Sequence[Example]:
-    """Other text than `convert` sampled. One process makes it, because rounding could make two differ."""
+    """The seed differs from `convert`'s. One process samples for all, since rounding could make two differ."""
     count = min(wanted or MOST_SAMPLED_WINDOWS, MOST_SAMPLED_WINDOWS) + settings.eval_windows
     sample = partial(sample_windows, model, tokenizer, count, settings.length or 0, settings.seed + 1)
     return whole_windows(processes.from_main(sample))
