@@ -14,7 +14,7 @@ QUANTILES = 1000
 
 
 def _spend(config: MoDConfig, budget: float, family: Callable[[float], Tensor]) -> Tensor:
-    """The capacities, from a family that rises over [0, 1], that come to `budget`. A dense unit has 1."""
+    """The capacities `family(t)` that spend `budget`. They must rise as `t` goes from 0 to 1. A dense unit gets 1."""
     costs = Costs(config)
     if budget == 1:
         return torch.ones(len(costs.units))

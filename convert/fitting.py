@@ -76,7 +76,7 @@ def fit_bypass(bypass: Bypass, regression: Regression, updates: Tensor, factor: 
     seen = matrix @ factor
     variances, directions = torch.linalg.eigh(seen.T @ regression.covariance @ seen)
     rank = len(bypass.down.weight)
-    scale = variances[-rank:].clamp(min=1e-8 * float(variances[-1]) + 1e-20).sqrt()  # gives `down` unit spread
+    scale = variances[-rank:].clamp(min=1e-8 * float(variances[-1]) + 1e-20).sqrt()  # `down` gets unit variance
     down = seen @ directions[:, -rank:] / scale
     up = torch.linalg.solve_triangular(factor.T, directions[:, -rank:] * scale, upper=True)
     _assign(bypass.down, down.T, -regression.mean @ down)

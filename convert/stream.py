@@ -67,7 +67,7 @@ class Stream:
         return torch.cat([selection.scores(route, z[rows], stage.batch)[2] for stage, rows in self.parts(unit)])
 
     def threshold(self, scores: Tensor, capacity: float) -> float:
-        """The score that lets `capacity` of the tokens through, given that each first token passes anyway."""
+        """The score above which `capacity` of the tokens run, counting each window's first token, which always does."""
         share = (capacity * self.length - 1) / (self.length - 1)
         ordered = scores[self.free].flatten().float().sort().values
         wanted = (1 - min(max(share, 0.002), 0.998)) * len(ordered)

@@ -26,7 +26,7 @@ class Pass(NamedTuple):
 
 
 def _route(decoder: MoDModel, windows: Tensor, capacities: Tensor) -> Pass:
-    """Gates stay on at budget 1.0 too: that row serves only to interpolate toward."""
+    """Gates stay on even at budget 1.0, since that row of the table is used only for interpolation."""
     stream, thresholds = Stream(decoder, windows), []
     wanted = dict(zip(decoder.costs.units, capacities.tolist(), strict=True))
     for unit in stream.units():

@@ -12,7 +12,7 @@ from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.progress import progress
 
-BACKBONE = "model.backbone."
+BACKBONE, HEAD = "model.backbone.", "lm_head.weight"
 
 
 def backbone_tensors(source: Source, config: MoDConfig) -> Iterator[tuple[str, Tensor]]:
@@ -24,19 +24,15 @@ def backbone_tensors(source: Source, config: MoDConfig) -> Iterator[tuple[str, T
     embedding = next(n for n, p in backbone.named_parameters() if p is backbone.get_input_embeddings().weight)
     tied_head = None
     if not source.config.tie_word_embeddings:
-        wanted["lm_head.weight"] = model.lm_head.weight.shape
+        wanted[HEAD] = model.lm_head.weight.shape
     with progress("Writing weights", len(wanted)) as advance:
         for stored, tensor in source.tensors():
-            name = (
-                stored
-                if stored == "lm_head.weight"
-                else BACKBONE + stored.removeprefix(f"{backbone.base_model_prefix}.")
-            )
+            name = stored if stored == HEAD else BACKBONE + stored.removeprefix(f"{backbone.base_model_prefix}.")
             if name in wanted and wanted[name] == tensor.shape:
                 del wanted[name]
                 yield name, tensor
                 advance()
-            elif name == "lm_head.weight":
+            elif name == HEAD:
                 tied_head = tensor
         # Some checkpoints store tied embeddings under the head's name alone.
         if tied_head is not None and wanted.get(BACKBONE + embedding) == tied_head.shape:

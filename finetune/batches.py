@@ -51,7 +51,7 @@ class Batches:
         return examples, Totals(sum(int(e.real.sum()) for e in examples), sum(int(e.targets.sum()) for e in examples))
 
     def windows(self, count: int) -> Tensor:
-        """[count or fewer, length], spread over the training text. Later text takes the place of padding."""
+        """[count or fewer, length], spread over the training text. A padded window is filled up from the next ones."""
         rows = []
         for start in spaced(range(len(self.used)), count):
             row = torch.zeros(0, dtype=torch.long)

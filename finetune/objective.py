@@ -34,7 +34,7 @@ class Objective(nn.Module):
     def __init__(self, student: Student, steering: Steering, lm_weight: float) -> None:
         super().__init__()
         self.student, self.steering, self.lm_weight = student, steering, lm_weight
-        # The experts' balance is the backbone's business. It would only distract routers that train alone.
+        # Only the backbone can balance its experts. If it is frozen, that loss would be noise to the routers.
         trained = bool(student.backbone_parameters())
         self.balancing_weight = getattr(student.model.config.text_config, "router_aux_loss_coef", 0.0) * trained
 
@@ -66,7 +66,7 @@ class Objective(nn.Module):
     def _fit(
         self, hidden: Tensor, labels: Tensor, teacher: MoDForCausalLM | None, taught: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The mixed loss, KL and cross-entropy, summed. Each few tokens' logits give their gradient, and are freed."""
+        """The mixed loss, KL and cross-entropy, summed. Logits are made and differentiated a chunk at a time."""
         model, mix = self.student.model, self.lm_weight
         head = [parameter for parameter in model.lm_head.parameters() if parameter.requires_grad]
         slopes = [torch.zeros_like(tensor) for tensor in (hidden, *head)]

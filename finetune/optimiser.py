@@ -59,7 +59,7 @@ class Optimiser:
         norms = {adam: _norm(adam) / self.loss_scale for adam in rates}
         norm = math.hypot(*norms.values())
         if math.isfinite(norm):
-            for adam, rate in rates.items():  # clipped apart, because their norms are in different units
+            for adam, rate in rates.items():  # clipped separately: their norms are in different units
                 for gradient in (gradient for group in _gradients(adam) for gradient in group):
                     gradient.mul_(min(1.0, self.clip / (norms[adam] + 1e-6)) / self.loss_scale)
                 for group in adam.param_groups:

@@ -14,7 +14,7 @@ from hf_mod.model.configuration_mod import ROUTING_FIELDS, MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 
-RATE_TIMES_WIDTH = 0.3  # Adam's best rate falls about as the width grows
+RATE_TIMES_WIDTH = 0.3  # Adam's best rate is about inversely proportional to the width
 ROUTING_SHARE = 0.25  # of the backbone's rate
 
 

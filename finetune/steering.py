@@ -46,7 +46,7 @@ class Steering(nn.Module):
         return self._turns[step % len(self._turns)]
 
     def budget(self, turn: int, done: float) -> float | None:
-        """What to run at once this share of the run is over. Annealing lowers it in a line from nearly dense."""
+        """What to run at once this share of the run is over. Annealing lowers it linearly from nearly dense."""
         target = self.targets[turn]
         if done < self._anneal and target < ANNEAL_FROM:
             return ANNEAL_FROM + (target - ANNEAL_FROM) * done / self._anneal
