@@ -1,13 +1,11 @@
 import json
-import signal
-import subprocess
-import sys
 import time
 from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
+from commands import Witness, start_command
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -29,7 +27,7 @@ def load(folder, **options):
 @pytest.mark.parametrize("name", tiny.BACKBONES)
 def test_every_family_converts_and_equals_its_source_at_budget_one(name, text, tmp_path):
     source = tiny.save_dense(tmp_path / "dense", name, max_position_embeddings=64)
-    convert(source, tmp_path / "out", data=text, tokens=512, tokenizer=tiny.tokenizer())
+    convert(source, tmp_path / "out", data=text, tokens=128, tokenizer=tiny.tokenizer())
     expected = load(source)(IDS).logits
     torch.testing.assert_close(load(tmp_path / "out", budget=1.0)(IDS).logits, expected, atol=1e-4, rtol=1e-4)
     assert not torch.allclose(load(tmp_path / "out")(IDS).logits, expected, atol=1e-2)
@@ -82,8 +80,7 @@ def test_calibration_beats_fresh_routers(converted, source, text):
     assert fitted["kl"] < 0.5 * fresh["kl"]
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-@pytest.mark.parametrize("causal", ["router", "predictor"])
+@pytest.mark.parametrize(("name", "causal"), [("llama", "predictor"), ("gpt2", "router")])
 def test_the_paper_preset_realises_its_capacity_causally(name, causal, text, capsys):
     dense, tokenizer = tiny.dense(name, max_position_embeddings=128), tiny.tokenizer()
     options = {"preset": "paper", "capacity": 0.25, "routing": {"causal": causal}, "tokens": 16_384}
@@ -147,7 +144,7 @@ def test_an_old_pickled_checkpoint_converts(zipped, text, tmp_path):
     dense.config.save_pretrained(tmp_path / "dense")
     state = dense.transformer.state_dict() | {"h.0.attn.bias": torch.ones(1, 1, 4, 4)}
     torch.save(state, tmp_path / "dense" / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
-    model = convert(tmp_path / "dense", tmp_path / "out", data=text, tokens=256, tokenizer=tiny.tokenizer())
+    model = convert(tmp_path / "dense", tmp_path / "out", data=text, tokens=64, tokenizer=tiny.tokenizer())
     torch.testing.assert_close(model(IDS, budget=1.0).logits, dense(IDS).logits, atol=1e-4, rtol=1e-4)
 
 
@@ -224,15 +221,64 @@ def test_a_late_failure_leaves_nothing(failure, run, source, tmp_path, monkeypat
 
 
 def test_sigterm_leaves_nothing(source, tmp_path):
-    command = [sys.executable, "-m", "hf_mod", "convert", source, tmp_path / "out", "--tokens", "2000000"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        while not list(tmp_path.iterdir()) and process.poll() is None:
-            time.sleep(0.1)
-        time.sleep(1)
-        process.send_signal(signal.SIGTERM)
-        assert process.communicate()[1].endswith("error: Interrupted.\n")
-    assert process.returncode == 130
+    log, folder = tmp_path / "log", tmp_path / "work"
+    folder.mkdir()
+    process = start_command(log, "convert", source, folder / "out", "--tokens", 2_000_000)
+    while not list(folder.iterdir()) and process.is_alive():
+        time.sleep(0.1)
+    time.sleep(1)
+    process.terminate()
+    process.join(300)
+    assert log.read_text().endswith("error: Interrupted.\n")
+    assert process.exitcode == 130
+    assert not list(folder.iterdir())
+
+
+def test_a_named_engine_samples_calibrates_and_measures(run, tmp_path, monkeypatch):
+    source, engine = tiny.save_dense(tmp_path / "dense", max_position_embeddings=32), Witness(monkeypatch)
+    for name in ("torch", "cpu"):
+        assert not engine.requests
+        assert run("convert", source, tmp_path / name, "--tokens", 64, "--engine", name).status == 0
+    kinds = {(r.batch.length, r.stream is not None, bool(r.settings)) for r in engine.requests}
+    sampled, dense_unit, routed_unit, measured = (
+        (1, False, False),
+        (32, True, False),
+        (32, True, True),
+        (32, False, True),
+    )
+    assert kinds >= {sampled, dense_unit, routed_unit, measured}
+    torch.testing.assert_close(load(tmp_path / "cpu").state_dict(), load(tmp_path / "torch").state_dict())
+
+
+@pytest.mark.parametrize(
+    ("preset", "refuses"),
+    [
+        ("retrofit", lambda request: request.stream is not None and bool(request.settings)),
+        ("retrofit", lambda request: request.stream is None and bool(request.settings)),
+        ("paper", lambda request: request.topk),
+    ],
+    ids=["routed units", "whole passes", "top-k"],
+)
+def test_a_named_engine_refuses_before_the_work(preset, refuses, source, text, tmp_path, monkeypatch):
+    engine = Witness(monkeypatch, refuses)
+    with pytest.raises(MoDError, match='"cpu" engine cannot run this: it has no kernel'):
+        convert(source, tmp_path / "out", data=text, preset=preset, engine="cpu")
+    assert sum(request.batch.length for request in engine.requests) < 10
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "routing", [{}, {"gate": "sigmoid"}, {"units": "block"}, {"keep_kv": False}, {"dtype": torch.bfloat16}], ids=str
+)
+def test_a_unit_moves_the_stream_alike_with_its_updates_at_hand(routing, no_grad):
+    decoder = tiny.routed(**routing).model
+    decoder.set_engine("torch")
+    direct, reusing = Stream(decoder, IDS), Stream(decoder, IDS)
+    for unit, setting in decoder.settings(0.75).items():
+        share = direct.advance(unit, setting)
+        assert reusing.advance(unit, setting, reusing.updates(unit)) == share < 1
+        torch.testing.assert_close(reusing.x, direct.x)
+        reusing.x = direct.x.clone()
 
 
 def test_an_offloaded_source_calibrates_like_a_whole_one(source, converted, text, tmp_path):

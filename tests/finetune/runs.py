@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from commands import start_command
 from safetensors.torch import load_file
 
 CONFIGS = Path(__file__).parents[2] / "finetune" / "configs"
@@ -38,17 +39,40 @@ def same_result(one, other, start, tolerance=0.02):
         assert apart <= tolerance**2 * moved
 
 
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 def launch_command(config, *arguments):
     """Two processes on the CPU, through `accelerate launch` and one of the configs that ship."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     launcher = "-m", "accelerate.commands.accelerate_cli", "launch", "--config_file", CONFIGS / config
-    options = "--num_processes", 2, "--main_process_port", port, "--mixed_precision", "no"
+    options = "--num_processes", 2, "--main_process_port", _free_port(), "--mixed_precision", "no"
     command = [sys.executable, *launcher, *options, "-m", "hf_mod.finetune", *arguments, "--device", "cpu"]
     return list(map(str, command))
 
 
 def launch(config, *arguments):
-    return subprocess.run(
+    """What the run printed."""
+    result = subprocess.run(
         launch_command(config, *arguments), capture_output=True, text=True, env=ENVIRONMENT, timeout=600
     )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def fork(model, out, *flags, sharded=False):
+    """The same two processes, given the launcher's variables directly. That saves three processes' imports."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port()), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    shared |= {"OMP_NUM_THREADS": "1"} | ({"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"} if sharded else {})
+    command, logs = (
+        ("finetune", model, out, *flags, "--device", "cpu"),
+        {rank: out.with_name(f"{rank}.log") for rank in "01"},
+    )
+    ranks = [start_command(log, *command, RANK=rank, LOCAL_RANK=rank, **shared) for rank, log in logs.items()]
+    for process in ranks:
+        process.join(300)
+        process.kill()
+    printed = "".join(log.read_text() for log in logs.values())
+    assert [process.exitcode for process in ranks] == [0, 0], printed
+    return printed

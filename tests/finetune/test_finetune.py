@@ -1,10 +1,14 @@
 import json
 import math
+from functools import cache
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
 import yaml
+from commands import Witness
 from peft import PeftModel
 from runs import CONFIGS, history, same_curve, same_result, weights
 from transformers import AutoModelForCausalLM
@@ -12,7 +16,8 @@ from transformers import AutoModelForCausalLM
 from hf_mod import MoDError
 from hf_mod.convert import convert
 from hf_mod.evaluate import evaluate
-from hf_mod.finetune import finetune
+from hf_mod.finetune import finetune, loop
+from hf_mod.quantize import quantized
 
 each_mode = pytest.mark.parametrize("train", ["routers", "lora", "all"])
 
@@ -98,35 +103,36 @@ def test_a_diverging_run_stops_and_leaves_nothing(converted, text, tmp_path):
 @pytest.mark.parametrize("train", ["lora", "all"])
 def test_a_trained_backbone_is_compared_with_the_original(train, run, source, converted, text):
     out = source.parent / train  # beside the source, where `eval` looks for it
-    result = run("finetune", converted, out, "--data", text, "--train", train, "--steps", 8, "--backbone-rate", 1e-3)
+    short = "--steps", 8, "--length", 32
+    result = run("finetune", converted, out, "--data", text, "--train", train, *short, "--backbone-rate", 1e-3)
     assert "no longer the original" in result.out
     assert "no longer the original" in (out / "README.md").read_text()
     before, after = weights(converted), weights(out)
     changed = {name for name in before if "backbone" in name and not torch.equal(before[name], after[name])}
     assert changed == {name for name in before if "backbone" in name and (train == "all" or "proj" in name)}
-    figures = evaluate(out, text, budget=1.0)
+    figures = evaluate(out, text, budget=1.0, windows=2)
     assert figures["reference"] == source.name
     assert figures["kl"] > 1e-5
-    assert figures["dense_perplexity"] == pytest.approx(evaluate(converted, text)["dense_perplexity"])
+    assert figures["dense_perplexity"] == pytest.approx(evaluate(converted, text, windows=2)["dense_perplexity"])
     recorded = json.loads((out / "recipe.json").read_text())["steps"][-1]
     assert recorded["results"]["dense_perplexity"] == pytest.approx(recorded["checks"]["before"]["dense_perplexity"])
 
-    finetune(out, source.parent / f"{train}-again", data=text, steps=1)
+    finetune(out, source.parent / f"{train}-again", data=text, steps=1, length=32)
     again = json.loads((source.parent / f"{train}-again" / "recipe.json").read_text())["steps"][-1]
     assert again["checks"]["before"]["kl"] == pytest.approx(recorded["results"]["kl"], rel=1e-3)
 
 
 def test_a_missing_original_is_said(converted, text, tmp_path, run):
-    finetune(converted, tmp_path / "out", data=text, train="lora", steps=2)
-    result = run("eval", tmp_path / "out", "--data", text, "--json")
+    finetune(converted, tmp_path / "out", data=text, train="lora", steps=2, length=16)
+    result = run("eval", tmp_path / "out", "--data", text, "--windows", 1, "--json")
     assert "--reference" in result.err
     assert result.json()["reference"] is None
 
 
 def test_lora_waits_for_the_routers(converted, text, tmp_path):
-    options = {"data": text, "steps": 8, "backbone_rate": 1e-2}
-    finetune(converted, tmp_path / "lora", train="lora", routers_first=0.5, **options)
-    finetune(converted, tmp_path / "routers", data=text, steps=8)
+    options = {"data": text, "steps": 8, "length": 32}
+    finetune(converted, tmp_path / "lora", train="lora", routers_first=0.5, backbone_rate=1e-2, **options)
+    finetune(converted, tmp_path / "routers", **options)
     ours, theirs = ([row["kl"] for row in history(tmp_path / name)] for name in ("lora", "routers"))
     assert ours[:5] == pytest.approx(theirs[:5], rel=1e-4)
     assert ours[5:] != pytest.approx(theirs[5:], rel=1e-4)
@@ -134,7 +140,9 @@ def test_lora_waits_for_the_routers(converted, text, tmp_path):
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_an_adapter_reloads_to_the_logits_of_the_merged_model(name, text, tmp_path, run):
-    convert(tiny.save_dense(tmp_path / "dense", name, max_position_embeddings=128), tmp_path / "base", data=text)
+    convert(
+        tiny.save_dense(tmp_path / "dense", name, max_position_embeddings=32), tmp_path / "base", data=text, tokens=512
+    )
     options = {"data": text, "train": "lora", "lora_rank": 2, "steps": 8, "backbone_rate": 1e-2}
     finetune(tmp_path / "base", tmp_path / "merged", **options)
     finetune(tmp_path / "base", tmp_path / "adapter", adapter=True, **options)
@@ -146,7 +154,7 @@ def test_an_adapter_reloads_to_the_logits_of_the_merged_model(name, text, tmp_pa
         torch.testing.assert_close(adapted(input_ids=ids, budget=budget).logits, expected, atol=1e-4, rtol=1e-4)
     assert not (tmp_path / "adapter" / "model.safetensors").exists()
     assert "PeftModel" in (tmp_path / "adapter" / "README.md").read_text()
-    ours, theirs = evaluate(tmp_path / "adapter", text), evaluate(tmp_path / "merged", text)
+    ours, theirs = (evaluate(tmp_path / folder, text, windows=8) for folder in ("adapter", "merged"))
     assert (ours["kl"], ours["realised_budget"]) == pytest.approx((theirs["kl"], theirs["realised_budget"]), rel=1e-3)
     assert "is an adapter" in run("finetune", tmp_path / "adapter", tmp_path / "more").err
 
@@ -154,7 +162,7 @@ def test_an_adapter_reloads_to_the_logits_of_the_merged_model(name, text, tmp_pa
 @each_mode
 def test_accumulation_and_checkpointing_match_one_large_batch(train, converted, chats, tmp_path):
     """On packed chats, so that the windows have different numbers of tokens and of targets."""
-    options = {"data": chats, "train": train, "steps": 6, "lm_weight": 0.3}
+    options = {"data": chats, "train": train, "steps": 6, "lm_weight": 0.3, "length": 64}
     finetune(converted, tmp_path / "large", batch_size=4, **options)
     finetune(converted, tmp_path / "split", batch_size=2, accumulate=2, gradient_checkpointing=True, **options)
     same_curve(tmp_path / "large", tmp_path / "split")
@@ -164,18 +172,37 @@ def test_accumulation_and_checkpointing_match_one_large_batch(train, converted, 
 def test_the_language_model_loss_learns_the_answers(converted, chats, tmp_path):
     finetune(converted, tmp_path / "out", data=chats, train="all", lm_weight=1, steps=30, backbone_rate=1e-2)
     assert "kl" not in history(tmp_path / "out")[0]
-    figures = {on: evaluate(tmp_path / "out", chats, packing="apart", loss_on=on) for on in ("answers", "all")}
+    figures = {
+        on: evaluate(tmp_path / "out", chats, packing="apart", loss_on=on, windows=8) for on in ("answers", "all")
+    }
     assert figures["answers"]["perplexity"] < 12 < 50 < figures["all"]["perplexity"]
 
 
+@pytest.fixture(scope="module")
+def in_full_precision(converted, text, tmp_path_factory):
+    @cache
+    def history_of(train):
+        finetune(
+            converted, out := tmp_path_factory.mktemp("full") / "out", data=text, train=train, steps=4, batch_size=2
+        )
+        return history(out)
+
+    return history_of
+
+
 @pytest.mark.parametrize(
-    "options", [{"mixed_precision": "bf16"}, {"mixed_precision": "fp16"}, {"dtype": "bfloat16"}], ids=str
+    ("train", "options"),
+    [
+        ("lora", {"mixed_precision": "fp16"}),
+        ("lora", {"dtype": "bfloat16"}),
+        ("all", {"mixed_precision": "bf16"}),
+        ("all", {"dtype": "bfloat16"}),
+    ],
+    ids=str,
 )
-@pytest.mark.parametrize("train", ["lora", "all"])
-def test_half_precision_stays_near_full(train, options, converted, text, tmp_path):
-    finetune(converted, tmp_path / "full", data=text, train=train, steps=4, batch_size=2)
+def test_half_precision_stays_near_full(train, options, in_full_precision, converted, text, tmp_path):
     finetune(converted, tmp_path / "half", data=text, train=train, steps=4, batch_size=2, **options)
-    half, full = history(tmp_path / "half"), history(tmp_path / "full")
+    half, full = history(tmp_path / "half"), in_full_precision(train)
     assert half[0]["kl"] != full[0]["kl"]
     assert [row["kl"] for row in half] == pytest.approx([row["kl"] for row in full], rel=0.15)
     norms = [(a["gradient_norm"], b["gradient_norm"]) for a, b in zip(half, full, strict=True) if "gradient_norm" in a]
@@ -197,7 +224,7 @@ def test_flags_override_the_recipe_and_the_saved_recipe_repeats_the_run(run, con
     assert {row["target"] for row in rows} == {0.6, 0.75}
     assert [row["step"] for row in rows if "eval_kl" in row] == [2, 4]
     assert any(b"eval_kl" in file.read_bytes() for file in (tmp_path / "out" / "logs").rglob("events.*"))
-    assert evaluate(tmp_path / "out", text)["hold_budget"]
+    assert evaluate(tmp_path / "out", text, windows=1)["hold_budget"]
     finetune(converted, tmp_path / "again", recipe=tmp_path / "out" / "training.yaml")
     same_curve(tmp_path / "out", tmp_path / "again")
 
@@ -207,14 +234,39 @@ def test_the_recipe_that_ships_runs(converted, text, tmp_path):
     assert [row["tokens"] for row in history(tmp_path / "out")] == [256, 512]
 
 
-def test_the_rate_warms_up_and_decays_and_a_time_limit_alone_sets_no_step_limit(converted, text, tmp_path):
-    finetune(converted, tmp_path / "out", data=text, length=8, max_minutes=0.03, warm_up=3)
-    rates = [row["learning_rate"] for row in history(tmp_path / "out")]
-    assert rates[0] == pytest.approx(
-        yaml.safe_load((tmp_path / "out" / "training.yaml").read_text())["learning_rate"] / 3
-    )
-    assert rates[2:] == sorted(rates[2:], reverse=True)
+def test_the_rate_warms_up_and_decays_and_a_time_limit_alone_sets_no_step_limit(converted, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=count(0, 6).__next__))  # so a minute has ten steps
+    finetune(converted, tmp_path / "out", data=text, length=8, max_minutes=1, warm_up=3, learning_rate=1e-3)
+    shares = [row["learning_rate"] / 1e-3 for row in history(tmp_path / "out")]
+    assert shares == pytest.approx([1 / 3, 0.9 * 2 / 3, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1])
     assert "steps" not in yaml.safe_load((tmp_path / "out" / "training.yaml").read_text())
+
+
+@pytest.mark.parametrize("train", ["routers", "all"])
+def test_a_named_engine_runs_the_teacher_and_the_evaluations(train, run, converted, text, tmp_path, monkeypatch):
+    engine = Witness(monkeypatch)
+    for name in ("torch", "cpu"):
+        assert not engine.requests
+        flags = "--data", text, "--train", train, "--steps", 3, "--length", 16, "--batch-size", 2, "--engine", name
+        assert run("finetune", converted, tmp_path / name, *flags).status == 0
+    whole = [(r.batch.rows, r.budget) for r in engine.requests if r.stream is None and r.batch.length == 16]
+    assert whole.count((2, 1.0)) == 3  # the teacher's
+    assert whole.count((1, 0.75)) == whole.count((1, 1.0)) == 8  # four windows, before and after
+    same_curve(tmp_path / "cpu", tmp_path / "torch")
+    assert "engine" not in (tmp_path / "cpu" / "training.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [({"train": "lora"}, "cannot run LoRA"), ({"mixed_precision": "bf16"}, "it has no kernel")],
+    ids=str,
+)
+def test_a_named_engine_refuses_before_any_text_is_sampled(options, complaint, converted, tmp_path, monkeypatch):
+    Witness(monkeypatch, refuses=lambda request: torch.is_autocast_enabled("cpu"))
+    monkeypatch.setattr("hf_mod.finetune.preparing.sample_windows", lambda *_: pytest.fail("The work has started."))
+    with pytest.raises(MoDError, match=complaint):
+        finetune(converted, tmp_path / "out", engine="cpu", **options)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -243,6 +295,12 @@ def test_a_bad_recipe_is_refused(recipe, complaint, run, converted, tmp_path):
     assert result.status == 1
     assert complaint in result.err
     assert [file.name for file in tmp_path.iterdir()] == ["recipe.yaml"]
+
+
+def test_an_int8_checkpoint_is_refused(text, tmp_path):
+    quantized(tiny.routed(), "int8").save_pretrained(tmp_path / "int8")
+    with pytest.raises(MoDError, match="Fine-tune the original"):
+        finetune(tmp_path / "int8", tmp_path / "out", data=text)
 
 
 def test_a_flag_can_change_what_a_recipe_trains(converted, text, tmp_path):

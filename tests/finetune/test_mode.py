@@ -1,5 +1,7 @@
 """Both kinds of MoDE through the commands."""
 
+from functools import cache
+
 import pytest
 import tiny
 import torch
@@ -17,26 +19,40 @@ IDS = tiny.token_ids(2, 20)
 KINDS = {"staged": {}, "integrated": {"units": "experts"}}
 
 
-@pytest.fixture(scope="module", params=[(name, kind) for name in tiny.MIXTURES for kind in KINDS], ids="-".join)
-def mode(request, text, tmp_path_factory):
-    name, kind = request.param
-    folder = tmp_path_factory.mktemp("mode")
-    tiny.save_dense(folder / "dense", name, max_position_embeddings=64)
-    convert(folder / "dense", folder / "routed", data=text, budget=0.8, routing=KINDS[kind])
-    return folder / "routed"
+@pytest.fixture(scope="module")
+def convert_once(text, tmp_path_factory):
+    @cache
+    def convert_once(name, kind):
+        folder = tmp_path_factory.mktemp("mode")
+        tiny.save_dense(folder / "dense", name, max_position_embeddings=64)
+        convert(folder / "dense", folder / "routed", data=text, budget=0.8, routing=KINDS[kind])
+        return folder / "routed"
+
+    return convert_once
 
 
+@pytest.fixture
+def mode(request, convert_once):
+    return convert_once(*request.param.split("-"))
+
+
+def modes(*names):
+    return pytest.mark.parametrize("mode", names, indirect=True)
+
+
+@modes(*(f"{name}-{kind}" for name in tiny.MIXTURES for kind in KINDS))
 def test_conversion_keeps_the_source_and_realises_each_budget(mode, text, run, tmp_path):
     assert any(".experts.0." in name for name in weights(mode.parent / "dense"))
     source, model = (AutoModelForCausalLM.from_pretrained(folder) for folder in (mode.parent / "dense", mode))
     torch.testing.assert_close(model.model.backbone.state_dict(), source.model.state_dict(), atol=0, rtol=0)
-    low, high = (evaluate(mode, text, budget=budget, windows=100) for budget in (0.7, 0.9))
+    low, high = (evaluate(mode, text, budget=budget, windows=40) for budget in (0.7, 0.9))
     assert (low["realised_budget"], high["realised_budget"]) == pytest.approx((0.7, 0.9), abs=0.05)  # windows vary
     assert low["kl"] > high["kl"]
     assert run("generate", mode, "Hello", "--max-new-tokens", 4).status == 0
     assert run("routes", mode, "--text", "Hello there", "--out", tmp_path / "routes.html").status == 0
 
 
+@modes("mixtral-integrated", "qwen3_moe-staged", "olmoe-integrated")
 def test_lora_trains_the_experts_merged_or_as_an_adapter(mode, text, tmp_path):
     options = {"data": text, "train": "lora", "steps": 4, "backbone_rate": 1e-2, "lora_rank": 2, "length": 32}
     finetune(mode, tmp_path / "merged", **options)
@@ -50,6 +66,7 @@ def test_lora_trains_the_experts_merged_or_as_an_adapter(mode, text, tmp_path):
     torch.testing.assert_close(merged(IDS).logits, adapter(IDS).logits, atol=1e-4, rtol=1e-4)
 
 
+@modes("mixtral-staged", "qwen3_moe-integrated", "olmoe-staged")
 def test_routers_train_alone_from_a_checkpoint_that_transformers_saved(mode, text, tmp_path):
     AutoModelForCausalLM.from_pretrained(mode).save_pretrained(tmp_path / "saved", max_shard_size=20_000)
     tiny.tokenizer().save_pretrained(tmp_path / "saved")

@@ -8,9 +8,11 @@ import time
 import pytest
 import tiny
 import torch
-from runs import ENVIRONMENT, history, launch, launch_command, same_curve, same_result, weights
+from commands import Witness
+from runs import ENVIRONMENT, fork, history, launch, launch_command, same_curve, same_result, weights
 from transformers import AutoModelForCausalLM
 
+from hf_mod import MoDError
 from hf_mod.convert import convert
 from hf_mod.finetune import finetune, training
 
@@ -19,19 +21,18 @@ def flags(options):
     return [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", value)]
 
 
-def check(result, one, two, start):
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("Wrote") == 1
+def check(printed, one, two, start):
+    assert printed.count("Wrote") == 1
     same_curve(one, two)
     same_result(one, two, start)
     assert json.loads((two / "recipe.json").read_text())["steps"][-1]["settings"]["processes"] == 2
 
 
 def test_ddp_with_lora_and_accumulation(converted, chats, tmp_path):
-    options = {"data": chats, "train": "lora", "steps": 8, "eval_every": 4}
+    options = {"data": chats, "train": "lora", "steps": 8, "eval_every": 4, "length": 64}
     finetune(converted, tmp_path / "one", batch_size=4, **options)
-    result = launch("ddp.yaml", converted, tmp_path / "two", *flags(options), "--accumulate", 2)
-    check(result, tmp_path / "one", tmp_path / "two", converted)
+    printed = launch("ddp.yaml", converted, tmp_path / "two", *flags(options), "--accumulate", 2)
+    check(printed, tmp_path / "one", tmp_path / "two", converted)
 
 
 @pytest.mark.parametrize("preset", ["retrofit", "paper"])
@@ -42,28 +43,27 @@ def test_ddp_where_a_unit_gets_no_token_on_one_rank(preset, source, text, tmp_pa
     assert (ran.any(1) & ~ran.all(1)).any()
     options = {"data": text, "train": "all", "lm_weight": 0.5, "steps": 8, "length": 3}
     finetune(tmp_path / "start", tmp_path / "one", batch_size=2, **options)
-    result = launch("ddp.yaml", tmp_path / "start", tmp_path / "two", *flags(options))
-    check(result, tmp_path / "one", tmp_path / "two", tmp_path / "start")
+    printed = fork(tmp_path / "start", tmp_path / "two", *flags(options))
+    check(printed, tmp_path / "one", tmp_path / "two", tmp_path / "start")
 
 
-@pytest.mark.parametrize(("config", "units"), [("ddp.yaml", "block"), ("fsdp2.yaml", "experts")])
-def test_a_mixture_of_experts_from_scratch(config, units, text, tmp_path):
+@pytest.mark.parametrize(("sharded", "units"), [(False, "block"), (True, "experts")])
+def test_a_mixture_of_experts_from_scratch(sharded, units, text, tmp_path):
     """Without the balancing loss, which is taken over each process's own batch."""
     start = tiny.save_dense(tmp_path / "start", "mixtral", router_aux_loss_coef=0.0)
     options = {"data": text, "steps": 6, "length": 16, "backbone_rate": 1e-3}
     finetune(start, tmp_path / "one", from_scratch=True, routing={"units": units}, batch_size=2, **options)
-    result = launch(config, start, tmp_path / "two", *flags(options), "--from-scratch", "--routing", f"units={units}")
-    assert result.returncode == 0, result.stderr
+    fork(start, tmp_path / "two", *flags(options), "--from-scratch", "--routing", f"units={units}", sharded=sharded)
     same_curve(tmp_path / "one", tmp_path / "two")
     torch.testing.assert_close(weights(tmp_path / "one"), weights(tmp_path / "two"), atol=1e-3, rtol=0)
 
 
 def test_fsdp_with_lora(converted, chats, tmp_path):
-    options = {"data": chats, "train": "lora", "steps": 6, "eval_every": 3}
+    options = {"data": chats, "train": "lora", "steps": 6, "eval_every": 3, "length": 64}
     finetune(converted, tmp_path / "one", batch_size=4, **options)
     split = "--accumulate", 2, "--gradient-checkpointing"
-    result = launch("fsdp2.yaml", converted, tmp_path / "two", *flags(options), *split)
-    check(result, tmp_path / "one", tmp_path / "two", converted)
+    printed = fork(converted, tmp_path / "two", *flags(options), *split, sharded=True)
+    check(printed, tmp_path / "one", tmp_path / "two", converted)
 
 
 def test_fsdp_trains_everything_from_one_process_s_checkpoint(converted, chats, tmp_path, monkeypatch):
@@ -73,11 +73,29 @@ def test_fsdp_trains_everything_from_one_process_s_checkpoint(converted, chats, 
             shutil.copytree(self.folder.path, tmp_path / "two.training")
 
     monkeypatch.setattr(training._Run, "save", keep_first)
-    options = {"data": chats, "train": "all", "steps": 6, "save_every": 2, "backbone_rate": 1e-3}
+    options = {"data": chats, "train": "all", "steps": 6, "save_every": 2, "backbone_rate": 1e-3, "length": 64}
     finetune(converted, tmp_path / "one", batch_size=2, **options)
-    result = launch("fsdp2.yaml", converted, tmp_path / "two", "--resume", "--batch-size", 1)
-    check(result, tmp_path / "one", tmp_path / "two", converted)
+    printed = fork(converted, tmp_path / "two", "--resume", "--batch-size", 1, sharded=True)
+    check(printed, tmp_path / "one", tmp_path / "two", converted)
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "two").config.backbone_trained
+
+
+def test_a_sharded_run_needs_data(converted, tmp_path):
+    """This also shows that the forked runs above are sharded."""
+    with pytest.raises(AssertionError, match="A sharded run needs --data"):
+        fork(converted, tmp_path / "out", sharded=True)
+
+
+def test_a_sharded_run_refuses_a_named_engine(converted, text, tmp_path, monkeypatch):
+    def sharded(*arguments, original=training.Processes):
+        processes = original(*arguments)
+        processes.sharded = True
+        return processes
+
+    Witness(monkeypatch)
+    monkeypatch.setattr(training, "Processes", sharded)
+    with pytest.raises(MoDError, match="cannot run sharded weights"):
+        finetune(converted, tmp_path / "out", data=text, engine="cpu")
 
 
 def test_sigterm_to_the_launcher_saves_a_sharded_run_that_one_process_can_finish(converted, text, tmp_path):

@@ -4,13 +4,12 @@ import errno
 import os
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-from runs import ENVIRONMENT, history, same_curve, same_result, weights
+from commands import Witness, start
+from runs import history, same_curve, same_result, weights
 from safetensors.torch import load_file, save_file
 
 from hf_mod import MoDError
@@ -88,25 +87,24 @@ def test_an_uncalibrated_model_resumes_too(source, text, tmp_path, signal_in_ste
     torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "whole"))
 
 
-KILLED_IN_SECOND_SAVE = """
-import os, signal, sys
-from hf_mod.finetune import finetune, state
+def die_in_the_second_save(model, out, data):
+    saves = []
 
-def save_file(tensors, file, saves=[], original=state.save_file):
-    original(tensors, file)
-    saves.append(file)
-    if len(saves) == 2:
-        os.truncate(file, 1000)
-        os.kill(os.getpid(), signal.SIGKILL)
+    def save_and_die(tensors, file):
+        save_file(tensors, file)
+        saves.append(file)
+        if len(saves) == 2:
+            os.truncate(file, 1000)
+            os.kill(os.getpid(), signal.SIGKILL)
 
-state.save_file = save_file
-finetune(sys.argv[1], sys.argv[2], data=sys.argv[3], steps=8, length=32, save_every=3)
-"""
+    state.save_file = save_and_die
+    finetune(model, out, data=data, **SHORT)
 
 
 def test_a_kill_in_mid_save_costs_only_the_steps_since_the_last(converted, text, unbroken, tmp_path):
-    command = [sys.executable, "-c", KILLED_IN_SECOND_SAVE, converted, tmp_path / "out", text]
-    assert subprocess.run(command, env=ENVIRONMENT, capture_output=True, timeout=600).returncode == -signal.SIGKILL
+    process = start(tmp_path / "log", die_in_the_second_save, converted, tmp_path / "out", text)
+    process.join(600)
+    assert process.exitcode == -signal.SIGKILL, (tmp_path / "log").read_text()
     assert checkpoints(tmp_path / "out") == ["partial", "step-3"]
     with (tmp_path / "out.training" / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 7, "lo')
@@ -135,6 +133,17 @@ def test_trouble_stops_the_run_with_the_last_checkpoint_intact(trouble, converte
     finetune(converted, stopped, resume=True)
     same_curve(stopped, unbroken)
     same_result(stopped, unbroken, converted)
+
+
+def test_a_run_resumes_without_the_engine_that_it_started_on(converted, text, unbroken, tmp_path, signal_in_step):
+    signal_in_step(4)
+    with pytest.MonkeyPatch.context() as patch:
+        Witness(patch)
+        with pytest.raises(KeyboardInterrupt):
+            finetune(converted, tmp_path / "out", data=text, engine="cpu", **SHORT)
+        patch.setattr("hf_mod.model.choice._registered", {})
+        finetune(converted, tmp_path / "out", resume=True)
+    same_curve(tmp_path / "out", unbroken)
 
 
 def test_another_run_is_refused(converted, text, stopped, tmp_path):

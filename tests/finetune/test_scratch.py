@@ -96,7 +96,7 @@ def test_the_predictor_is_what_is_measured(start, prose, tmp_path):
 
 
 def test_the_commands_take_the_result(trained, prose, run, tmp_path):
-    table = run("eval", trained, "--data", prose, "--capacity", "0.5,0.125").out
+    table = run("eval", trained, "--data", prose, "--capacity", "0.5,0.125", "--windows", 2).out
     assert re.search(r"Capacity +0\.312", table)
     assert "top-k (non-causal)" in table
     assert "dense" not in table
@@ -161,15 +161,20 @@ def test_a_stopped_run_goes_on_as_it_would_have(prose, tmp_path, monkeypatch):
     torch.testing.assert_close(weights(tmp_path / "one"), weights(tmp_path / "two"))
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma3_text", "phi3", "qwen3_moe"])
-def test_the_weights_and_dtype_of_the_model_are_not_used(name, prose, tmp_path):
+def test_the_weights_and_dtype_of_the_model_are_not_used(prose, tmp_path):
     for folder, seed in (("a", 0), ("b", 1)):
-        tiny.save_dense(tmp_path / folder, name, seed=seed, dtype=torch.bfloat16 if seed else torch.float32)
+        tiny.save_dense(tmp_path / folder, "gpt2", seed=seed, dtype=torch.bfloat16 if seed else torch.float32)
         finetune(tmp_path / folder, tmp_path / f"{folder}-out", data=prose, **SHORT)
     finetune(tmp_path / "a", tmp_path / "other", data=prose, seed=1, **SHORT)
     torch.testing.assert_close(weights(tmp_path / "a-out"), weights(tmp_path / "b-out"))
     assert history(tmp_path / "a-out") != history(tmp_path / "other")
-    assert not any(AutoModelForCausalLM.from_pretrained(tmp_path / "b-out", output_loading_info=True)[1].values())
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gemma3_text", "phi3", "qwen3_moe"])
+def test_other_families_train_in_float32_and_load_again(name, prose, tmp_path):
+    finetune(tiny.save_dense(tmp_path / "start", name, dtype=torch.bfloat16), tmp_path / "out", data=prose, **SHORT)
+    assert {tensor.dtype for tensor in weights(tmp_path / "out").values()} == {torch.float32}
+    assert not any(AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)[1].values())
 
 
 def test_a_routed_config_gives_the_routing_unless_a_preset_is_named(prose, tmp_path):
@@ -196,7 +201,9 @@ def test_masked_training_is_counted_as_dense(start, prose, tmp_path):
 
 def test_the_realised_capacity_rises_with_the_one_asked_for(trained, prose):
     asked = [0.1, 0.5, 0.9, 0.97, 1.0]
-    realised = [evaluate(trained, prose, capacity=c)["causal_prediction"]["realised_capacity"] for c in asked]
+    realised = [
+        evaluate(trained, prose, capacity=c, windows=8)["causal_prediction"]["realised_capacity"] for c in asked
+    ]
     assert realised == sorted(realised)
     assert realised[-2] > 0.85
     assert realised[-1] == 1
@@ -205,8 +212,8 @@ def test_the_realised_capacity_rises_with_the_one_asked_for(trained, prose):
 def test_budget_one_trains_the_dense_baseline(start, prose, trained, tmp_path):
     finetune(start, tmp_path / "dense", data=prose, budget=1.0, **SHORT)
     assert {row["budget"] for row in history(tmp_path / "dense")} == {1.0}
-    assert evaluate(tmp_path / "dense", prose)["causal_prediction"] is None
-    assert evaluate(trained, prose, reference=tmp_path / "dense")["perplexity_ratio"] < 1
+    assert evaluate(tmp_path / "dense", prose, windows=1)["causal_prediction"] is None
+    assert evaluate(trained, prose, reference=tmp_path / "dense", windows=4)["perplexity_ratio"] < 1
     finetune(tmp_path / "dense", tmp_path / "routed", data=prose, steps=2)
     assert "kl" in history(tmp_path / "routed")[0]
 

@@ -16,13 +16,14 @@ import torch
 from hub_server import DROP, READER, WRITER, Hub
 from huggingface_hub import ModelCard, constants, hf_api
 from huggingface_hub.utils import _http
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, dynamic_module_utils
 from transformers.utils import hub as transformers_hub
 
-from hf_mod import MoDError
+from hf_mod import MoDError, MoDForCausalLM
 from hf_mod.convert import conversion, convert
 from hf_mod.finetune import training
 from hf_mod.hub import push, repository
+from hf_mod.hub.in_memory import push_model
 
 REPO = "owner/routed"
 IDS = tiny.token_ids(1, 24)
@@ -189,6 +190,20 @@ def test_push_to_hub_brings_what_was_saved_with_the_model(hub, converted):
     assert "Perplexity" in card(hub).text
     assert card(hub).data.tags == ["mixture-of-depths", "hf-mod", "tiny"]
     assert AutoTokenizer.from_pretrained(REPO).chat_template == tiny.CHAT_TEMPLATE
+
+
+def test_a_model_that_runs_on_its_own_copy_of_the_code_pushes_through_the_package(
+    hub, converted, tmp_path, monkeypatch
+):
+    """The code in checkpoints of release 0.1 imports this function by name, and passes it a class of its own."""
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    copied = dynamic_module_utils.get_class_from_dynamic_module("modeling_mod.MoDForCausalLM", converted)
+    assert not issubclass(copied, MoDForCausalLM)
+    push_model(copied.from_pretrained(converted), REPO, tokenizer=None)
+    assert hub.files(REPO).keys() == contents(converted).keys()
+    assert "Perplexity" in card(hub).text
+    assert torch.equal(logits(REPO), logits(converted))
 
 
 def test_figures_are_dropped_once_the_weights_have_changed(hub, converted):

@@ -1,0 +1,64 @@
+"""For the tests that run whole commands, hundreds of times: it takes away costs that every run would repeat."""
+
+import gc
+import multiprocessing
+import os
+import sys
+
+import pytest
+import torch
+
+from hf_mod.cli import main
+from hf_mod.model import choice
+from hf_mod.model.plain import PlainEngine
+
+
+@pytest.fixture(autouse=True)
+def quick_commands(monkeypatch):
+    """Drawing takes a third of a tiny run. Fixtures of a wider scope are made before this one, so theirs do draw."""
+    monkeypatch.setattr("hf_mod.model_cards.card.draw", lambda shares, budget: repr(shares).encode())
+    monkeypatch.setattr("hf_mod.finetune.training.plot", lambda metrics, picture: picture.touch())
+    gc.freeze()  # a conversion collects garbage, and would go through every imported module each time
+    yield
+    gc.unfreeze()
+
+
+def _child(log, environment, function, arguments):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    with open(log, "w", buffering=1) as sys.stdout:
+        sys.stderr = sys.stdout
+        function(*arguments)
+
+
+def start(log, function, *arguments, **environment):
+    """Call a function in a new process, which prints to `log`. A fork server does the slow imports once for all."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["hf_mod.cli", "peft", "matplotlib.figure", "torch._dynamo", "torch.distributed.fsdp"]
+    )
+    process = context.Process(target=_child, args=(log, environment, function, arguments), daemon=True)
+    process.start()
+    return process
+
+
+def start_command(log, *arguments, **environment):
+    return start(log, main, list(map(str, arguments)), **environment)
+
+
+class Witness(PlainEngine):
+    """The plain path under the name "cpu". It keeps the requests that it runs, and refuses those that `refuses`."""
+
+    name = "cpu"
+
+    def __init__(self, monkeypatch, refuses=lambda request: False):
+        self.requests, self.refuses = [], refuses
+        monkeypatch.setattr(choice, "_registered", {self.name: self})
+
+    def refusal(self, decoder, request, named):
+        training = torch.is_grad_enabled() or request.learning
+        return "it trains" if training else "it has no kernel for that" if self.refuses(request) else None
+
+    def run(self, decoder, request):
+        self.requests.append(request)
+        return super().run(decoder, request)
