@@ -2,16 +2,13 @@
 
 import copy
 import statistics
-import time
-from collections import Counter
-from collections.abc import Callable
 from functools import partial
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, LogitsProcessor, LogitsProcessorList, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from hf_mod.checkpoint.arguments import Capacity, check_count
 from hf_mod.checkpoint.configs import routed_config
@@ -21,15 +18,23 @@ from hf_mod.checkpoint.names import Name
 from hf_mod.checkpoint.text import load_tokenizer, load_windows
 from hf_mod.data import Data, Tokens, check_data, describe_data
 from hf_mod.memory import peak_bytes, weight_bytes
-from hf_mod.model.cache import cache_bytes
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
-from hf_mod.progress import progress
+from hf_mod.model.trace import Trace
 from hf_mod.quantize import check_method, quantized
+from hf_mod.timing import PHASES, Side, realised, speedup, spread, take_turns, time_generation
 
 __all__ = ["bench"]
 
-SIDES = "stock", "dense", "routed"
+# Each is the first side's time over the second's.
+RATIOS = {
+    "speedup": ("stock", "routed"),
+    "speedup_from_routing": ("dense", "routed"),
+    "speedup_from_tuning": ("stock", "dense"),
+    "speedup_over_float32": ("stock_float32", "routed"),
+    "speedup_from_tuning_over_float32": ("stock_float32", "dense"),
+    "share_of_memory_limit": ("memory", "dense"),
+}
 MEMORY_STEPS = 3  # memory is traced apart from the timing, over the prompt and the first few steps
 
 
@@ -49,16 +54,22 @@ def bench(
     device: str | None = None,
     dtype: str | None = None,
     quantize: str | None = None,
+    engine: str | None = None,
+    stock_float32: bool = True,
 ) -> dict[str, Any]:
     """Time prefill and decode on real text: `data`, or else Python's own documentation.
 
-    Three sides take turns on each of `runs` different passages: "stock" Transformers, this package at budget 1.0
-    ("dense"), and "routed". Decode is the ordinary `generate()`, made to follow the passage.
+    The sides take turns on each of `runs` different passages: "stock" Transformers, this package at budget 1.0
+    ("dense"), and "routed". On a CPU there are two more: "memory" only reads the weights, and for a model in half
+    precision, `stock_float32` adds the stock model in float32.
+    Decode is the ordinary `generate()`, made to follow the passage. The realised budgets are those of the timed passes.
     By default a prompt has 512 tokens and 128 are decoded, or fewer if the model's context is short.
     `quantize` applies to this package's two sides; "stock" stays as it is.
     """
     check_method(quantize)
     config = routed_config(model, budget, capacity)
+    if config.int8:
+        raise MoDError("Stock Transformers cannot run int8 weights. Time the original checkpoint with --quantize int8.")
     limit = config.max_position_embeddings
     prompt_tokens = min(512, limit * 3 // 4) if prompt_tokens is None else prompt_tokens
     new_tokens = max(1, min(128, limit - prompt_tokens - 1)) if new_tokens is None else new_tokens
@@ -67,48 +78,78 @@ def bench(
         check_count(name, value)
     if (length := prompt_tokens + new_tokens + 1) > limit:
         raise MoDError(f"The prompt and the new tokens come to {length}, and this model reads {limit}. Use fewer.")
-    passages = _passages(data, column, load_tokenizer(model, tokenizer), config, length, (runs + 1) * batch_size)
+    passages = load_passages(data, column, load_tokenizer(model, tokenizer), config, length, (runs + 1) * batch_size)
 
-    with routed_model(model, budget, device, dtype, hold_budget, capacity) as routed:
-        stock, routed = stock_twin(routed), routed if quantize is None else quantized(routed, quantize)
-        generators = dict(
-            zip(SIDES, (stock.generate, partial(routed.generate, budget=1.0), routed.generate), strict=True)
-        )
-        warm_up, *timed = passages.to(routed.device).split(batch_size)
-        samples: dict[str, list[dict[str, float]]] = {side: [] for side in SIDES}
-        with progress("Timing", len(SIDES) * runs) as advance:
-            for generate in generators.values():
-                time_generation(generate, warm_up[:, : prompt_tokens + 4], prompt_tokens)
-            for run, passage in enumerate(timed):
-                for side in SIDES[run % 3 :] + SIDES[: run % 3]:
-                    samples[side].append(time_generation(generators[side], passage, prompt_tokens))
-                    advance()
-        costs = _costs(routed, timed, prompt_tokens)
-        weights = dict(zip(SIDES, map(weight_bytes, (stock, routed, routed)), strict=True))
-        opening = timed[0][:, : prompt_tokens + MEMORY_STEPS]
-        working = {
-            side: peak_bytes(partial(time_generation, generate, opening, prompt_tokens), routed.device)
-            for side, generate in generators.items()
-        }
+    with routed_model(model, budget, device, dtype, hold_budget, capacity, engine) as loaded:
+        ours = loaded if quantize is None else quantized(loaded, quantize)
+        models = {"stock": stock_twin(loaded), "dense": ours, "routed": ours}
+        if stock_float32 and ours.device.type == "cpu" and loaded.dtype != torch.float32:
+            models["stock_float32"] = copy.deepcopy(models["stock"]).float()
+        sides = {name: side(each, prompt_tokens, dense=name == "dense") for name, each in models.items()}
+        warm_up, *timed = passages.to(ours.device).split(batch_size)
+        for time_passage in sides.values():
+            time_passage(warm_up[:, : prompt_tokens + 4])
+        if ours.device.type == "cpu":
+            sides["memory"] = partial(memory_limit, ours)
+        samples = take_turns(sides, timed)
+        passes = Trace()
+        passes.passes = [each for name in ("routed", "dense") for run in samples[name] for each in run["trace"].passes]
         return {
-            **{phase: _summarise(samples, phase) | costs[phase] for phase in ("prefill", "decode")},
-            "cache_bytes": {side: int(statistics.mean(s["cache_bytes"] for s in samples[side])) for side in SIDES},
-            "weight_bytes": weights,
-            "peak_bytes": {side: None if peak is None else weights[side] + peak for side, peak in working.items()},
-            "budget": routed.config.target_budget(routed.config.budget),
+            **{phase: summarise(samples, phase, ours) for phase in PHASES},
+            "cache_bytes": {name: int(statistics.mean(run["cache_bytes"] for run in samples[name])) for name in models},
+            **_memory(models, sides, timed[0][:, : prompt_tokens + MEMORY_STEPS]),
+            "routing_weight_bytes": weight_bytes(ours.model.routes),
+            "engine": passes.engine,
+            "fallback": passes.fallback,
+            "budget": ours.config.target_budget(ours.config.budget),
             "data": "Python's documentation" if data is None else describe_data(data),
             "prompt_tokens": prompt_tokens,
             "new_tokens": new_tokens,
             "batch_size": batch_size,
             "runs": runs,
-            "device": routed.device.type,
-            "dtype": dtype_name(routed.dtype),
+            "device": ours.device.type,
+            "dtype": dtype_name(ours.dtype),
             "quantize": quantize,
             "threads": torch.get_num_threads(),
         }
 
 
-def _passages(data: Data | None, column: str | None, tokenizer: Any, config: Any, length: int, count: int) -> Tensor:
+def side(model: PreTrainedModel, prompt_tokens: int, dense: bool = False) -> Side:
+    """Times a stock or a routed model on a passage. `dense` turns routing off."""
+    generate = partial(model.generate, budget=1.0) if dense else model.generate
+    return partial(time_generation, generate, prompt_tokens=prompt_tokens, traced=isinstance(model, MoDForCausalLM))
+
+
+def memory_limit(model: MoDForCausalLM, passage: Tensor) -> dict[str, float]:
+    """The side that only reads the weights of one dense decode step: the layers' and the head's."""
+    from hf_mod.engines.cpu.limit import read_seconds  # Numba takes a second to import
+
+    layers = getattr(model.model.backbone, model.model.family.layers)
+    weights = (*layers.parameters(), *model.lm_head.parameters())
+    return {"decode": 1000 * read_seconds(w for w in weights if w.is_cpu and type(w) is torch.nn.Parameter)}
+
+
+def summarise(samples: dict[str, list[dict[str, Any]]], phase: str, model: MoDForCausalLM) -> dict[str, Any]:
+    """Times and ratios, as far as their sides were timed. Routing is only ever compared with the same engine."""
+    timed = {name: runs for name, runs in samples.items() if phase in runs[0]}
+    ratios = {name: pair for name, pair in RATIOS.items() if set(pair) <= set(timed)}
+    return {
+        **{f"{name}_ms": spread([run[phase] for run in runs]) for name, runs in timed.items()},
+        **{name: speedup(timed[slow], timed[fast], phase) for name, (slow, fast) in ratios.items()},
+        **realised(samples["routed"], phase, model.model.costs.head),
+    }
+
+
+def _memory(models: dict[str, Any], sides: dict[str, Side], opening: Tensor) -> dict[str, dict[str, Any]]:
+    weights = {name: weight_bytes(model) for name, model in models.items()}
+    working = {name: peak_bytes(partial(sides[name], opening), opening.device) for name in models}
+    peaks = {name: None if peak is None else weights[name] + peak for name, peak in working.items()}
+    return {"weight_bytes": weights, "peak_bytes": peaks}
+
+
+def load_passages(
+    data: Data | None, column: str | None, tokenizer: Any, config: Any, length: int, count: int
+) -> Tensor:
     """[count, length], spread over the text. A short text is used more than once."""
     if data is None:
         if column is not None:
@@ -134,83 +175,3 @@ def stock_twin(model: MoDForCausalLM) -> PreTrainedModel:
     setattr(stock, stock.base_model_prefix, backbone)
     stock.lm_head, stock.generation_config = model.lm_head, model.generation_config
     return stock.eval()
-
-
-class _Follow(LogitsProcessor):
-    """Makes `generate` write the passage, and notes when each step ends. A model left to loop skips at another rate."""
-
-    def __init__(self, passage: Tensor) -> None:
-        self.passage, self.times = passage, list[float]()
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        self.times.append(_now(scores.device))
-        return scores.scatter_(1, self.passage[:, input_ids.shape[1], None], torch.inf)
-
-
-def _now(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
-
-
-def time_generation(generate: Callable[..., Any], passage: Tensor, prompt_tokens: int) -> dict[str, float]:
-    """Milliseconds for the prompt, and for each later step."""
-    follow, prompt = _Follow(passage), passage[:, :prompt_tokens]
-    start = _now(passage.device)
-    output = generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        max_new_tokens=passage.shape[1] - prompt_tokens,
-        logits_processor=LogitsProcessorList([follow]),
-        do_sample=False,
-        num_beams=1,
-        use_cache=True,
-        eos_token_id=None,
-        pad_token_id=0,
-        return_dict_in_generate=True,
-    )
-    first, *_, last = follow.times
-    return {
-        "prefill": 1000 * (first - start),
-        "decode": 1000 * (last - first) / (len(follow.times) - 1),
-        "cache_bytes": cache_bytes(output.cache),
-    }
-
-
-def spread(values: list[float]) -> dict[str, float]:
-    return {"median": statistics.median(values), "min": min(values), "max": max(values)}
-
-
-def _summarise(samples: dict[str, list[dict[str, float]]], phase: str) -> dict[str, Any]:
-    """A speed-up is taken within each run, where both sides had the same text and the same machine."""
-    times = {side: [sample[phase] for sample in samples[side]] for side in SIDES}
-
-    def ratios(slow: str, fast: str) -> dict[str, float]:
-        return spread([a / b for a, b in zip(times[slow], times[fast], strict=True)])
-
-    return {
-        **{f"{side}_ms": spread(times[side]) for side in SIDES},
-        "speedup": ratios("stock", "routed"),
-        "speedup_from_routing": ratios("dense", "routed"),
-        "speedup_from_tuning": ratios("stock", "dense"),
-    }
-
-
-@torch.no_grad()
-def _costs(model: MoDForCausalLM, passages: list[Tensor], prompt_tokens: int) -> dict[str, dict[str, float]]:
-    """For each phase, the realised budget, and the speed-up if time followed the whole model's FLOPs."""
-    routed: Any = Counter()
-    dense: Any = Counter()
-    heads: Any = Counter()
-    for ids in torch.cat(passages)[:, :-1].split(1):
-        report = model.model(ids, use_cache=False, output_routing=True).routing
-        for sums, flops in ((routed, report.flops[0]), (dense, report.dense_flops[0])):
-            sums.update(prefill=float(flops[:prompt_tokens].sum()), decode=float(flops[prompt_tokens:].sum()))
-        heads.update(prefill=model.model.costs.head, decode=model.model.costs.head * (ids.shape[1] - prompt_tokens))
-    return {
-        phase: {
-            "realised_budget": routed[phase] / dense[phase],
-            "ideal_speedup": (dense[phase] + heads[phase]) / (routed[phase] + heads[phase]),
-        }
-        for phase in dense
-    }

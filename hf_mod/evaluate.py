@@ -11,11 +11,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_mod.agreement import Agreement
-from hf_mod.bench import stock_twin
 from hf_mod.checkpoint.arguments import Capacity, check_count
 from hf_mod.checkpoint.configs import routed_config
 from hf_mod.checkpoint.devices import dtype_name
-from hf_mod.checkpoint.loading import load_model, routed_model
+from hf_mod.checkpoint.loading import engine_for, load_model, routed_model
 from hf_mod.checkpoint.names import Name, public_name
 from hf_mod.checkpoint.original import find_dense
 from hf_mod.checkpoint.text import load_examples, load_tokenizer, window_length
@@ -50,6 +49,7 @@ def evaluate(
     device: str | None = None,
     dtype: str | None = None,
     quantize: str | None = None,
+    engine: str | None = None,
 ) -> dict[str, Any]:
     """Score evenly spaced `windows` of `length` tokens (512 by default) under causal routing.
 
@@ -65,13 +65,13 @@ def evaluate(
     length = window_length(config, length)
     text = load_examples(data, column, load_tokenizer(model, tokenizer), config, length, packing, loss_on)
     chosen = [text[index] for index in even_places(len(text), windows)]
-    with routed_model(model, budget, device, dtype, hold_budget, capacity) as routed:
-        dense = None if found is None else load_model(found, routed.device, routed.dtype)
-        if reference is None and isinstance(dense, MoDForCausalLM):  # an adapter's base
-            dense.set_budget(1.0)
+    with routed_model(model, budget, device, dtype, hold_budget, capacity, engine) as routed:
+        exact = engine_for(routed, routed.model.engine) == "cpu"  # then the reference needs float32's accuracy too
+        dense = None if found is None else load_model(found, routed.device, torch.float32 if exact else routed.dtype)
         if quantize is not None:
-            dense = stock_twin(routed) if dense is None and not config.from_scratch else dense
-            routed = quantized(routed, quantize)
+            dense, routed = routed if dense is None and not config.from_scratch else dense, quantized(routed, quantize)
+        if reference is None and isinstance(dense, MoDForCausalLM):  # an adapter's base, or the unquantised model
+            dense.set_budget(1.0)
         figures = measure(routed, chosen, dense)
     name = None if found is None else public_name(found)
     figures |= {"data": describe_data(data), "packing": packing, "loss_on": loss_on}
@@ -106,15 +106,15 @@ def measure(
     agreement = Agreement(model) if config.selection == "topk" and config.budget != 1 else None
     for document, places in track(list(_documents(windows)), "Scoring", show):
         ids, places = document[None].to(model.device), places.to(model.device)
-        routed = model.model(ids, use_cache=True, output_routing=True)
+        routed = _decode(model, ids, use_cache=True, output_routing=True)
         sums.update(tokens=len(document), predicted=len(places), cache=cache_bytes(routed.cache))
         sums.update(flops=float(routed.routing.flops.sum()), dense_flops=float(routed.routing.dense_flops.sum()))
         if compared:
             with as_dense():
-                dense = other.model(ids, use_cache=True, **off) if in_pieces else other(ids, use_cache=True)
+                dense = _decode(other, ids, use_cache=True, **off) if in_pieces else other(ids, use_cache=True)
             sums.update(dense_cache=cache_bytes(dense.cache))
         if agreement is not None:
-            ahead = model.model(ids, routing="topk", output_routing=True)
+            ahead = _decode(model, ids, routing="topk", output_routing=True)
             agreement.add(routed.routing, ahead.routing)
         for rows in places.split(LOGIT_ROWS) if len(places) else ():
             ours, targets = _predictions(model, routed, rows), ids[0, rows + 1, None]
@@ -159,6 +159,11 @@ def measure(
         "length": length,
         "dtype": dtype_name(model.dtype),
     }
+
+
+def _decode(model: MoDForCausalLM, ids: Tensor, **options: Any) -> Any:
+    """Unlike a call of the decoder, this keeps an engine's float32."""
+    return model.model.decode(model.model.batch(ids), **options)
 
 
 def _predictions(model: PreTrainedModel, output: Any, rows: Tensor) -> Tensor:

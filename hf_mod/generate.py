@@ -12,6 +12,7 @@ from hf_mod.checkpoint.names import Name
 from hf_mod.checkpoint.text import load_tokenizer
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
+from hf_mod.model.trace import Trace
 from hf_mod.quantize import check_method, quantized
 
 __all__ = ["generate"]
@@ -34,8 +35,10 @@ def generate(
     dtype: str | None = None,
     quantize: str | None = None,
     seed: int = 0,
+    engine: str | None = None,
 ) -> dict[str, Any]:
-    """Returns the new "text", its number of "tokens", and the "realised_budget" on the prompt and that text.
+    """Returns the new "text", its number of "tokens", the "realised_budget" of the passes that wrote it, the "engine"
+    that ran them, and as "fallback" the reason if "auto" had to take the plain path.
 
     A `temperature` of 0 is greedy. `chat` puts the prompt in the tokenizer's chat template; by default, if it has one.
     `stream` prints the text as it comes.
@@ -68,13 +71,20 @@ def generate(
         options["repetition_penalty"] = repetition_penalty
     if stream:
         options["streamer"] = TextStreamer(tokenizer, skip_prompt=chat, skip_special_tokens=True)
-    opened = routed_model(model, budget, device, dtype, hold_budget, capacity)
+    trace = Trace()
+    opened = routed_model(model, budget, device, dtype, hold_budget, capacity, engine)
     with opened as routed, torch.no_grad(), torch.random.fork_rng():
         routed = routed if quantize is None else quantized(routed, quantize)
         torch.manual_seed(seed)
         ids = ids.to(routed.device)
         options |= {"max_new_tokens": max_new_tokens, "pad_token_id": tokenizer.eos_token_id}
-        whole = routed.generate(ids, attention_mask=torch.ones_like(ids), **options)
-        realised = routed.model(whole[:, :-1], use_cache=False, output_routing=True).routing.budget
+        whole = routed.generate(ids, attention_mask=torch.ones_like(ids), trace=trace, **options)
+        reports = trace.reports()
     new = whole[0, ids.shape[1] :]
-    return {"text": tokenizer.decode(new, skip_special_tokens=True), "tokens": len(new), "realised_budget": realised}
+    return {
+        "text": tokenizer.decode(new, skip_special_tokens=True),
+        "tokens": len(new),
+        "realised_budget": float(sum(r.flops.sum() for r in reports) / sum(r.dense_flops.sum() for r in reports)),
+        "engine": trace.engine,
+        "fallback": trace.fallback,
+    }

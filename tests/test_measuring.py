@@ -6,11 +6,14 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
-from hf_mod.bench import bench, stock_twin, time_generation
+from hf_mod import MoDError
+from hf_mod.bench import bench, stock_twin
 from hf_mod.evaluate import evaluate
 from hf_mod.generate import generate
 from hf_mod.memory import peak_bytes
 from hf_mod.model.int8 import Int8Linear
+from hf_mod.quantize import quantized
+from hf_mod.timing import speedup, time_generation
 
 
 def test_eval_matches_a_plain_computation(run, converted, source, text):
@@ -57,13 +60,70 @@ def test_bench_reports_every_side(run, converted, text):
         "bench", converted, "--data", text, "--new-tokens", 8, "--runs", 3, "--batch-size", 2, "--json"
     ).json()
     for phase in (figures["prefill"], figures["decode"]):
-        assert 0 < phase["speedup"]["min"] <= phase["speedup"]["median"] <= phase["speedup"]["max"]
         assert phase["realised_budget"] == pytest.approx(0.75, abs=0.1)
         assert 1 < phase["ideal_speedup"] < 1 / phase["realised_budget"]
+    assert (figures["engine"], figures["fallback"]) == ("cpu", None)
     assert figures["cache_bytes"]["stock"] == 2 * (96 + 8) * tiny.DEPTH * 2 * 16 * 4
     for side, weights in figures["weight_bytes"].items():
         assert weights + 0.9 * figures["cache_bytes"][side] < figures["peak_bytes"][side]
     assert "routing alone" in run("bench", converted, "--new-tokens", 2, "--runs", 1).out
+
+
+def test_each_ratio_of_bench_is_that_of_its_two_sides():
+    model = tiny.routed(dtype=torch.bfloat16)
+    figures = bench(model, prompt_tokens=10, new_tokens=3, runs=1, tokenizer=tiny.tokenizer())
+    decode = {name: value["median"] for name, value in figures["decode"].items() if isinstance(value, dict)}
+    stock, float32, dense, routed = (decode[f"{side}_ms"] for side in ("stock", "stock_float32", "dense", "routed"))
+    assert decode["speedup"] == stock / routed
+    assert decode["speedup_from_tuning"] == stock / dense
+    assert decode["speedup_from_routing"] == dense / routed
+    assert decode["speedup_over_float32"] == float32 / routed
+    assert decode["speedup_from_tuning_over_float32"] == float32 / dense
+    assert decode["share_of_memory_limit"] == decode["memory_ms"] / dense
+    assert figures["cache_bytes"]["stock_float32"] == 2 * figures["cache_bytes"]["stock"]
+    assert model.dtype == torch.bfloat16
+    alone = bench(model, prompt_tokens=10, new_tokens=3, runs=1, tokenizer=tiny.tokenizer(), stock_float32=False)
+    assert set(alone["peak_bytes"]) == {"stock", "dense", "routed"}
+
+
+def test_a_speed_up_is_taken_within_each_run():
+    slow, fast = ([{"decode": ms} for ms in times] for times in ((10, 40, 90), (10, 10, 45)))
+    assert speedup(slow, fast, "decode") == {"median": 2, "min": 1, "max": 4}
+
+
+def test_a_half_precision_checkpoint_stays_so_with_the_figures_of_float32(run, converted, text, tmp_path):
+    AutoModelForCausalLM.from_pretrained(converted, dtype="bfloat16").save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    ours, plain = (
+        run("eval", tmp_path, "--data", text, "--windows", 2, "--json", "--engine", engine).json()
+        for engine in ("auto", "torch")
+    )
+    assert (ours["dtype"], plain["dtype"]) == ("bfloat16", "float32")
+    for name in ("perplexity", "dense_perplexity", "kl", "realised_budget"):
+        assert ours[name] == pytest.approx(plain[name], rel=1e-5)
+
+
+def test_each_command_takes_an_engine_and_says_which_ran(run, converted, text):
+    assert "on the cpu engine]" in run("generate", converted, "Hello", "--max-new-tokens", 2).err
+    assert "on the torch engine]" in run("generate", converted, "Hello", "--max-new-tokens", 2, "--engine", "torch").err
+    assert "on the torch engine." in run("bench", converted, "--new-tokens", 2, "--runs", 1, "--engine", "torch").out
+    for command in (["generate", "Hi"], ["bench"], ["eval", "--data", text], ["routes", "--text", "Hi"]):
+        result = run(command[0], converted, *command[1:], "--engine", "fast")
+        assert (result.status, result.err) == (1, 'error: The engine must be auto, torch, cpu or cuda, not "fast".\n')
+    mixture, options = tiny.routed("mixtral"), {"tokenizer": tiny.tokenizer(), "max_new_tokens": 2}
+    assert "mixtures of experts" in generate(mixture, "Hello", **options)["fallback"]
+    with pytest.raises(MoDError, match="mixtures of experts"):
+        generate(mixture, "Hello", engine="cpu", **options)
+    assert mixture.model.engine == "auto"
+
+
+def test_a_saved_int8_checkpoint_is_compared_with_the_original(run, converted, source, text):
+    small = source.parent / "int8"
+    quantized(AutoModelForCausalLM.from_pretrained(converted)).save_pretrained(small)
+    tiny.tokenizer().save_pretrained(small)
+    saved, made = evaluate(small, text, windows=2), evaluate(converted, text, windows=2, quantize="int8")
+    assert saved["kl"] == pytest.approx(made["kl"], rel=1e-4)
+    assert "original checkpoint with --quantize int8" in run("bench", small).err
 
 
 def test_bench_decodes_the_real_text_on_a_stock_model():
@@ -81,8 +141,9 @@ def test_bench_decodes_the_real_text_on_a_stock_model():
 def test_bench_routes_only_the_routed_side():
     model, calls = tiny.routed(), []
     model.model.routes["mlp_0"].router.register_forward_hook(lambda module, inputs, output: calls.append(len(output)))
-    bench(model, prompt_tokens=10, new_tokens=3, runs=2, tokenizer=tiny.tokenizer())
-    assert calls == [10, 1, 1, 1] * 3 + [13] * 2 + [10, 1, 1]  # warm-up and two runs, FLOPs, memory
+    figures = bench(model, prompt_tokens=10, new_tokens=3, runs=2, tokenizer=tiny.tokenizer())
+    assert calls == [10, 1, 1, 1] * 3 + [10, 1, 1]  # warm-up and two runs, then memory
+    assert (figures["engine"], figures["fallback"]) == ("torch", "a module has a hook")
 
 
 def test_generate_gives_the_models_own_continuation(run, converted):
@@ -116,5 +177,8 @@ def test_each_command_quantises(run, converted, text, monkeypatch):
     assert weights["routed"] < 0.8 * weights["stock"]
     calls, forward = [], Int8Linear.forward
     monkeypatch.setattr(Int8Linear, "forward", lambda *inputs: calls.append(1) or forward(*inputs))
-    assert run("generate", converted, "Hello", "--max-new-tokens", 3, "--quantize", "int8").status == 0
+    assert (
+        run("generate", converted, "Hello", "--max-new-tokens", 3, "--quantize", "int8", "--engine", "torch").status
+        == 0
+    )
     assert calls

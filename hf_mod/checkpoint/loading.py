@@ -4,14 +4,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from hf_mod.checkpoint.arguments import Capacity
 from hf_mod.checkpoint.configs import adapter_base
 from hf_mod.checkpoint.devices import pick_device, pick_dtype
 from hf_mod.checkpoint.names import Name, explained
+from hf_mod.model.choice import check_engine, choose
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
+from hf_mod.model.passes import make_request
 
 
 def load_model(name: Name, device: Any, dtype: Any, **options: Any) -> PreTrainedModel:
@@ -34,6 +37,23 @@ def load_model(name: Name, device: Any, dtype: Any, **options: Any) -> PreTraine
     return model
 
 
+def _load_for_inference(name: Name, device: Any, dtype: Any, engine: str) -> Any:
+    """On a CPU the default is float32's accuracy. The CPU engine has that with the weights as they are stored."""
+    if dtype is None and pick_device(device).type == "cpu" and adapter_base(name) is None:  # merging would round
+        model = load_model(name, device, "auto")
+        if model.dtype == torch.float32 or engine_for(model, engine) == "cpu":
+            return model
+    return load_model(name, device, dtype)
+
+
+@torch.no_grad()
+def engine_for(model: MoDForCausalLM, engine: str) -> str:
+    """The engine that `engine` comes to for an ordinary pass of this model."""
+    decoder = model.model
+    batch = decoder.batch(torch.zeros(1, 1, dtype=torch.long, device=model.device))
+    return choose(engine, decoder, make_request(decoder, batch, None)).engine.name
+
+
 @contextmanager
 def routed_model(
     model: Name | MoDForCausalLM,
@@ -42,13 +62,18 @@ def routed_model(
     dtype: Any,
     hold_budget: bool | None = None,
     capacity: Capacity | None = None,
+    engine: str | None = None,
 ) -> Iterator[Any]:
-    """The model in `eval()` at this budget. One that is in memory already is left as it was found."""
+    """The model in `eval()` at this budget, on this engine. One that is in memory already is left as it was found."""
     if isinstance(model, MoDForCausalLM) and (device is not None or dtype is not None):
         raise MoDError("device and dtype apply when a model is loaded. Move one that is in memory with .to().")
-    routed = model if isinstance(model, MoDForCausalLM) else load_model(model, device, dtype)
+    if engine is not None:
+        check_engine(engine)
+    routed = model if isinstance(model, MoDForCausalLM) else _load_for_inference(model, device, dtype, engine or "auto")
+    own_engine = routed.model.engine
     was_training, own = routed.training, (routed.config.budget, routed.config.hold_budget, routed.config.capacity)
     try:
+        routed.set_engine(engine or own_engine)
         if budget is not None:
             routed.set_budget(budget)
         if capacity is not None:
@@ -57,5 +82,5 @@ def routed_model(
             routed.config.hold_budget = hold_budget
         yield routed.eval()
     finally:
-        routed.train(was_training)
+        routed.train(was_training).set_engine(own_engine)
         routed.config.budget, routed.config.hold_budget, routed.config.capacity = own

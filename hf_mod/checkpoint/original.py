@@ -1,4 +1,4 @@
-"""Finding the dense model to compare with, once training has changed a routed model's own backbone."""
+"""Finding the dense model to compare with, once training or quantising has changed a routed model's own backbone."""
 
 from pathlib import Path
 
@@ -23,8 +23,9 @@ def find_dense(model: Name | None, config: MoDConfig, reference: Name | None) ->
         return None
     if model is not None and (base := adapter_base(model)) is not None:
         return find_dense(base, routed_config(base, None), None) or base
-    if not config.backbone_trained:
+    if not (config.backbone_trained or config.int8):
         return None
+    changed = "trained" if config.backbone_trained else "quantised"
     for place in _places(model, config.source):
         try:
             found = read_config(place)
@@ -32,10 +33,10 @@ def find_dense(model: Name | None, config: MoDConfig, reference: Name | None) ->
             continue
         stored = config.text_config.to_dict()
         if all(found[key] == stored[key] for key in _SHAPE if key in found and key in stored):
-            note(f"The backbone has been trained, so the dense model is {place}.")
+            note(f"The backbone has been {changed}, so the dense model is {place}.")
             return place
     note(
-        f"The backbone has been trained, and the original, {config.source or 'which has no name'}, was not found. "
+        f"The backbone has been {changed}, and the original, {config.source or 'which has no name'}, was not found. "
         '"Dense" is now this model with routing off. Name the original with --reference.'
     )
     return None

@@ -3,35 +3,50 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from hf_mod.bench import SIDES, bench
+from hf_mod.bench import bench
 from hf_mod.cli import options
 from hf_mod.cli.tables import megabytes, show
 
 
-def _range(figure: dict[str, float], form: str, unit: str = "") -> str:
-    return f"{figure['median']:{form}}{unit} ({figure['min']:{form}}-{figure['max']:{form}})"
+def _range(figure: dict[str, float], form: str, unit: str = "", gap: str = "\n") -> str:
+    return f"{figure['median']:{form}}{unit}{gap}({figure['min']:{form}}-{figure['max']:{form}})"
+
+
+def _rows(label: str, phase: dict[str, Any], sides: list[str], form: str) -> list[list[str]]:
+    def ratios(label: str, *keys: str, form: str = ".2f", unit: str = "x") -> list[list[str]]:
+        """A row with these ratios in its last columns, unless they were not measured."""
+        cells = [_range(phase[key], form, unit) if key in phase else "" for key in keys]
+        return [[label, *[""] * (len(sides) - len(keys)), *cells]] if any(cells) else []
+
+    blank = [""] * (len(sides) - 1)
+    return [
+        [label, *(_range(phase[f"{side}_ms"], form) for side in sides)],
+        *ratios("  against stock", "speedup_from_tuning", "speedup"),
+        *ratios("  against float32", "speedup_from_tuning_over_float32", "speedup_over_float32"),
+        *ratios("  of the limit", "share_of_memory_limit", "", form=".0%", unit=""),
+        *ratios("  routing alone", "speedup_from_routing"),
+        ["  ideal, by FLOPs", *blank, f"{phase['ideal_speedup']:.2f}x"],
+        ["  realised budget", *blank, f"{phase['realised_budget']:.3f}"],
+    ]
 
 
 def _show(figures: dict[str, Any]) -> None:
-    rows = []
-    for name, unit, form in (("prefill", "ms", ".0f"), ("decode", "ms a step", ".1f")):
-        phase = figures[name]
-        rows += [
-            [f"{name.title()}, {unit}", *(_range(phase[f"{side}_ms"], form) for side in SIDES)],
-            ["  against stock", "", *(_range(phase[key], ".2f", "x") for key in ("speedup_from_tuning", "speedup"))],
-            ["  routing alone", "", "", _range(phase["speedup_from_routing"], ".2f", "x")],
-            ["  ideal, by FLOPs", "", "", f"{phase['ideal_speedup']:.2f}x"],
-            ["  realised budget", "", "", f"{phase['realised_budget']:.3f}"],
-        ]
+    stock = [side for side in ("stock_float32", "stock") if side in figures["weight_bytes"]]
+    sides = [*stock, "dense", "routed"]
+    rows = _rows("Prefill, ms", figures["prefill"], sides, ".0f") + _rows("Decode, ms", figures["decode"], sides, ".1f")
     for label, key in (("Cache", "cache_bytes"), ("Weights", "weight_bytes"), ("Peak memory", "peak_bytes")):
         if None not in figures[key].values():
-            rows.append([label, *(megabytes(figures[key][side]) for side in SIDES)])
+            rows.append([label, *(megabytes(figures[key][side]) for side in sides)])
     title = (
         "{batch_size} x ({prompt_tokens} + {new_tokens}) tokens of {data}; {dtype}, {device}, {threads} threads; "
         "median (range) of {runs} runs"
     )
     ours = [f"budget {budget} {figures['quantize'] or ''}".strip() for budget in ("1.0", f"{figures['budget']:g}")]
-    show(title.format(**figures), ["", "stock", *ours], rows)
+    show(title.format(**figures), ["", *(side.replace("_", "\n") for side in stock), *ours], rows)
+    print(f"hf-mod ran on {options.engine_used(figures)}.")
+    if "memory_ms" in figures["decode"]:
+        limit = _range(figures["decode"]["memory_ms"], ".1f", " ms", " ")
+        print(f"The memory limit, which is the time to read the weights once, is {limit}.")
 
 
 def command(
@@ -46,8 +61,10 @@ def command(
     batch_size: Annotated[int, Option(help="Sequences at once.")] = 1,
     runs: Annotated[int, Option(help="Timed runs, each on another passage.")] = 7,
     device: options.Device = None,
-    dtype: options.Dtype = None,
+    dtype: options.InferenceDtype = None,
+    engine: options.Engine = "auto",
     quantize: options.Quantize = None,
+    stock_float32: Annotated[bool, Option(help="On a CPU, time the stock model in float32 too.")] = True,
     as_json: options.Json = False,
 ) -> None:
     """Time prefill and decode against the stock dense model, on --data or else on Python's documentation."""
@@ -64,7 +81,9 @@ def command(
         runs=runs,
         device=device,
         dtype=dtype,
+        engine=engine,
         quantize=quantize,
+        stock_float32=stock_float32,
     )
     if as_json:
         print(json.dumps(figures, indent=2))

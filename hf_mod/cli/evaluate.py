@@ -23,7 +23,8 @@ def command(
     windows: Annotated[int, Option(help="How many evenly spaced windows to score.")] = 32,
     length: options.Length = None,
     device: options.Device = None,
-    dtype: options.Dtype = None,
+    dtype: options.InferenceDtype = None,
+    engine: options.Engine = "auto",
     quantize: options.Quantize = None,
     record: Annotated[bool, Option("--record", help="Keep the figures in MODEL's recipe.json and card.")] = False,
     as_json: options.Json = False,
@@ -44,6 +45,7 @@ def command(
         length=length,
         device=device,
         dtype=dtype,
+        engine=engine,
         quantize=quantize,
     )
     if as_json:

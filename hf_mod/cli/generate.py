@@ -18,7 +18,8 @@ def command(
     repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages tokens seen before.")] = None,
     chat: Annotated[bool | None, Option(help="Use the chat template. [default: if there is one]")] = None,
     device: options.Device = None,
-    dtype: options.Dtype = None,
+    dtype: options.InferenceDtype = None,
+    engine: options.Engine = "auto",
     quantize: options.Quantize = None,
     seed: options.Seed = 0,
 ) -> None:
@@ -36,7 +37,9 @@ def command(
         stream=True,
         device=device,
         dtype=dtype,
+        engine=engine,
         quantize=quantize,
         seed=seed,
     )
-    note(f"[{result['tokens']} tokens at a realised budget of {result['realised_budget']:.2f}]")
+    cost = f"{result['tokens']} tokens at a realised budget of {result['realised_budget']:.2f}"
+    note(f"[{cost}, on {options.engine_used(result)}]")

@@ -29,6 +29,9 @@ Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps... [default: 
 Dtype = Annotated[
     str | None, Option(help="float32, bfloat16 or float16. [default: float32 on a CPU, else the checkpoint's]")
 ]
+InferenceDtype = Annotated[
+    str | None, Option(help="float32, bfloat16 or float16. [default: the checkpoint's; float32 on a CPU's plain path]")
+]
 Engine = Annotated[str, Option(help="auto, torch, cpu or cuda. auto takes the fastest that can run each pass.")]
 Quantize = Annotated[str | None, Option(help="int8 stores the backbone's matrices in 8 bits.")]
 Seed = Annotated[int, Option(help="Seed for all that is random.")]
@@ -59,3 +62,7 @@ def _setting(text: str) -> tuple[str, Any]:
         return name, json.loads(value.lower())
     except ValueError:
         return name, value
+
+
+def engine_used(figures: dict[str, Any]) -> str:
+    return f"the {figures['engine']} engine" + (f", because {figures['fallback']}" if figures["fallback"] else "")

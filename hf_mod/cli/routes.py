@@ -19,7 +19,8 @@ def command(
     budget: options.Budget = None,
     hold_budget: options.HoldBudget = None,
     device: options.Device = None,
-    dtype: options.Dtype = None,
+    dtype: options.InferenceDtype = None,
+    engine: options.Engine = "auto",
 ) -> None:
     """Show which layers each token of a text runs, as a web page or in the terminal."""
     is_file = os.path.isfile(text)
@@ -33,6 +34,7 @@ def command(
         hold_budget=hold_budget,
         device=device,
         dtype=dtype,
+        engine=engine,
     )
     if out is not None:
         print(f"Wrote {out}. Open it in a browser.")

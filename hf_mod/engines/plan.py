@@ -4,6 +4,7 @@ A plan holds no module and no copy. So a change in place takes effect at once, a
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -203,14 +204,24 @@ def _tensors(part: Any) -> list[Tensor]:
     return [part] if isinstance(part, Tensor) else []
 
 
-def _check_sizes(shape: Shape, attention: Attention, mlp: Mlp) -> None:
-    """Kernels trust these sizes, and would read past the end of a layer that was replaced by a smaller one."""
+def _fits(shape: Shape, attention: Attention, mlp: Mlp) -> bool:
     width, queries, keys = shape.width, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     sizes = [(attention.query, queries, width), (attention.key, keys, width), (attention.value, keys, width)]
     sizes += [(attention.output, width, queries), (mlp.down, width, shape.mlp_width)]
     sizes += [(matrix, shape.mlp_width, width) for matrix in (mlp.gate, mlp.up) if matrix is not None]
-    if any((matrix.outputs, matrix.inputs) != (outputs, inputs) for matrix, outputs, inputs in sizes):
-        raise UnsupportedError("a layer's size differs from the config's")
+    return (
+        all((matrix.outputs, matrix.inputs) == (outputs, inputs) for matrix, outputs, inputs in sizes)
+        and all(each.shape == (width,) for each in _tensors([attention.norm, attention.after, mlp.norm, mlp.after]))
+        and all(each.shape == (shape.head_dim,) for each in _tensors([attention.query_norm, attention.key_norm]))
+    )
+
+
+def _routing_fits(width: int, routing: Routing) -> bool:
+    pairs = [(pair, outputs) for pair, outputs in ((routing.predictor, 1), (routing.bypass, width)) if pair]
+    return routing.router.inputs == width and all(
+        first.inputs == width >= first.outputs == second.inputs and second.outputs == outputs
+        for (first, second), outputs in pairs
+    )
 
 
 def _lower(decoder: Any) -> Plan:
@@ -226,8 +237,9 @@ def _lower(decoder: Any) -> Plan:
         raise UnsupportedError("the weights are offloaded, sharded or on several devices")
     if any(tensor.ndim == 1 and (tensor.dtype not in FLOATS or not tensor.is_contiguous()) for tensor in tensors):
         raise UnsupportedError("a norm or a bias is not a dense float32, bfloat16 or float16 vector")
-    for halves in zip(attention, mlp, strict=True):
-        _check_sizes(shape, *halves)
+    fits = [*map(partial(_fits, shape), attention, mlp), *map(partial(_routing_fits, shape.width), routing.values())]
+    if not all(fits) or final_norm.weight.shape != (shape.width,):  # kernels trust the sizes, and would read past them
+        raise UnsupportedError("a layer's size differs from the config's")
     return Plan(shape, attention, mlp, routing, final_norm, decoder.family.norm, layers[0].epsilon, dtype, device)
 
 

@@ -24,12 +24,14 @@ class Watch:
         self._contents = [held[name] for held, name in slots]
         self._tensors: list[Any] = [tensor for tensor in self._contents if type(tensor) in (Tensor, nn.Parameter)]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._strides = list(map(Tensor.stride, self._tensors))
 
     def changed(self, roots: list[nn.Module]) -> bool:
         return not (
             all(map(is_, roots, self._roots))
             and all(map(is_, map(dict.get, self._holders, self._names), self._contents))  # type: ignore[arg-type]
             and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+            and list(map(Tensor.stride, self._tensors)) == self._strides
         )
 
     def interception(self) -> str | None:

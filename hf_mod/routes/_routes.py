@@ -34,6 +34,7 @@ def routes(
     tokenizer: Any = None,
     device: str | None = None,
     dtype: str | None = None,
+    engine: str | None = None,
 ) -> None:
     """Show what each token of a text runs and skips.
 
@@ -57,7 +58,7 @@ def routes(
     ids = [token.id for token in tokens]
     check_vocabulary(max(ids), config)
 
-    with routed_model(model, budget, device, dtype, hold_budget) as routed:
+    with routed_model(model, budget, device, dtype, hold_budget, engine=engine) as routed:
         own, stops = slider_stops(routed)
         if out is None:
             stops = [stop for stop in stops if stop in (own, Stop(1.0))]

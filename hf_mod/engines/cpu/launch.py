@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,15 +17,22 @@ from hf_mod.engines.cpu.kernels.native import compiled
 from hf_mod.engines.cpu.kernels.records import JOB, LINE, MOST_JOBS, TEAM
 from hf_mod.engines.cpu.kernels.team import join
 
+OMP_PAUSE_SOFT = 1
 _SYSTEM = ctypes.windll.kernel32 if sys.platform == "win32" else ctypes.CDLL(None)  # type: ignore[attr-defined]
 _RELAX = ctypes.cast(_SYSTEM.SwitchToThread if sys.platform == "win32" else _SYSTEM.sched_yield, ctypes.c_void_p).value
 
 
 def _openmp() -> Any:
-    """PyTorch's own threads spin for a while after each of its operators, and would take the cores from any others."""
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if parallel is not None:
-        parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    """The entry to PyTorch's own threads. They spin after each of its operators, and would take the cores from others.
+
+    None where it has no such entry, or where a fork may have left it a pool without threads.
+    """
+    library = ctypes.CDLL(torch._C.__file__)
+    parallel, pause = (getattr(library, name, None) for name in ("GOMP_parallel", "omp_pause_resource_all"))
+    if parallel is None or pause is None or os.getpid() != IMPORTED_BY:
+        return None
+    os.register_at_fork(before=partial(pause, OMP_PAUSE_SOFT))  # then each side starts a new pool when it needs one
+    parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
     return parallel
 
 
@@ -55,9 +63,9 @@ class _Launcher(threading.local):
             self._prepare(threads, scratch_floats)
         self.team[:] = self.blank
         self.team["lead"], self.team["argument"] = lead, argument
-        if threads > 1 and _parallel is not None and self.process == IMPORTED_BY:
+        if threads > 1 and _parallel is not None:
             _parallel(self.join, self.address, threads, 0)
-        else:  # OpenMP's threads do not survive a fork
+        else:
             self._on_own_threads(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.join))
 
     def _on_own_threads(self, function: Callable[[int], None]) -> None:

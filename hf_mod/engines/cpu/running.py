@@ -10,10 +10,11 @@ from torch import Tensor
 from hf_mod.engines.cpu.kernels import products, records, units
 from hf_mod.engines.cpu.kernels.native import compiled
 from hf_mod.engines.cpu.launch import launch
-from hf_mod.engines.cpu.tables import Tables, matrix_record
+from hf_mod.engines.cpu.tables import Tables, filled, matrix_record
 from hf_mod.engines.plan import Matrix, Plan
 from hf_mod.model.cache import GrowingLayer, RaggedLayer
 from hf_mod.model.engine import Request, Result
+from hf_mod.model.errors import MoDError
 from hf_mod.model.flops import Unit
 from hf_mod.model.selection import Decision, random_scores
 
@@ -33,7 +34,7 @@ class _Pass:
         self.x = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         self.tokens, self.columns = len(x), batch.past + batch.length
         self.held: list[Any] = []  # all that the kernels have the address of
-        self.stores: dict[int, Any] = {}  # the cache's layers, by the index of their unit
+        self.stores: list[tuple[int, Any, Tensor | None]] = []  # a unit's index, its cache layer, and any new entries
 
     def _address(self, data: Tensor | np.ndarray | None, dtype: torch.dtype | None = None) -> int:
         if data is None:
@@ -104,19 +105,37 @@ class _Pass:
     def _routed(self) -> list[tuple[int, Unit]]:
         return [(index, unit) for index, unit in enumerate(self.request.units) if unit in self.request.settings]
 
-    def _room(self, store: Any) -> tuple[int, ...]:
+    def _room(self, store: Any, index: int) -> tuple[int, ...]:
         """A unit's fields for one layer of the cache, which now has room for this pass."""
-        batch, shape, ragged = self.batch, self.plan.shape, isinstance(store, RaggedLayer)
-        rows, added = (1, self.tokens) if ragged else (batch.rows, batch.length)
+        batch, shape, entries = self.batch, self.plan.shape, None
+        if store.get_seq_length() != batch.past:
+            raise MoDError(
+                "The cache's layers hold different numbers of tokens: a pass was cut short. Start a new one."
+            )
+        if isinstance(store, RaggedLayer):
+            entries = torch.full((batch.rows, self.columns), -1, dtype=torch.int32, device=CPU)
+            if store.entries is not None and batch.past:
+                if len(store.entries) != batch.rows:
+                    raise MoDError(f"The cache holds {len(store.entries)} sequences, and the input has {batch.rows}.")
+                entries[:, : batch.past] = store.entries
+        rows, added = (batch.rows, batch.length) if entries is None else (1, self.tokens)
         keys, values = store.reserve((rows, shape.kv_heads, added, shape.head_dim), torch.float32, CPU)
-        self.held += keys, values
-        if ragged:
-            new = torch.full((batch.rows, batch.length), -1, dtype=torch.int32, device=CPU)
-            store.entries = new if store.entries is None else torch.cat([store.entries, new], 1)
-        elif batch.cells is not None:  # the plain path reads padding too, and a weight of 0 would not hide a NaN
+        if entries is None and batch.cells is not None:  # the plain path reads padding, and 0 times NaN is not 0
             keys[:, :, batch.past : self.columns] = values[:, :, batch.past : self.columns] = 0
-        entries = self._address(store.entries) if ragged else 0
-        return keys.data_ptr(), values.data_ptr(), keys.shape[2], entries, store.stored
+        self.stores.append((index, store, entries))
+        return keys.data_ptr(), values.data_ptr(), keys.shape[2], self._address(entries), store.stored
+
+    def _commit(self, table: np.ndarray) -> None:
+        """The cache counts the new tokens only once the whole pass has run."""
+        for index, store, entries in self.stores if self.request.cache is not None else ():
+            if entries is None:
+                store.advance(self.batch.length)
+            else:
+                store.entries = entries
+                store.advance(int(table["stored"][index]) - store.stored)
+                store.trim()
+        if (hold := self.request.hold) is not None:
+            hold.debts = dict(zip((unit for _, unit in self._routed()), self.debts.tolist(), strict=True))
 
     def _units(self) -> np.ndarray:
         request, tables, rows = self.request, self.tables, []
@@ -124,10 +143,9 @@ class _Pass:
         for index, unit in enumerate(request.units):
             attends, room = unit.attends, (0,) * 5
             if attends and request.cache is not None:
-                store = self.stores[index] = request.cache.layers[unit.layer]
-                room = self._room(store)
+                room = self._room(request.cache.layers[unit.layer], index)
             elif attends:
-                room = shared = shared or self._room(GrowingLayer() if self.config.keep_kv else RaggedLayer())
+                room = shared = shared or self._room(GrowingLayer() if self.config.keep_kv else RaggedLayer(), index)
             halves = tables.attention[unit.layer] * attends, tables.mlp[unit.layer] * (unit.kind != "attention")
             if (setting := request.settings.get(unit)) is None:
                 rows.append((*halves, 0, *room, 0.0, 0.0))
@@ -145,16 +163,9 @@ class _Pass:
         for begin in range(0, count if self.tokens else 0, step):
             last = begin + step == count and request.stream is None
             fields |= {"begin": begin, "end": begin + step, "final_norm": tables.final_norm * last}
-            state = np.array(tuple(fields.get(name, 0) for name in records.PASS.names or ()), records.PASS)
+            state = filled(records.PASS, fields)
             launch(tables.lead, state.ctypes.data, tables.scratch_floats)
-        for index, store in self.stores.items():
-            if isinstance(store, RaggedLayer):
-                store.advance(int(table["stored"][index]) - store.stored)
-                store.trim()
-            else:
-                store.advance(self.batch.length)
-        if request.hold is not None:
-            request.hold.debts = dict(zip((unit for _, unit in self._routed()), self.debts.tolist(), strict=True))
+        self._commit(table)
         return Result(self.x, partial(_decisions, request.units, request.settings, self.scores, self.keeps))
 
 
@@ -171,6 +182,6 @@ def product(matrix: Matrix, x: Tensor) -> Tensor:
     x, y = x.float().contiguous(), torch.empty(len(x), matrix.outputs, dtype=torch.float32, device=CPU)
     weights = np.array(matrix_record(matrix), records.MATRIX)
     fields = {"matrix": weights.ctypes.data, "x": x.data_ptr(), "rows": len(x), "y": y.data_ptr()}
-    job = np.array(tuple(fields.get(name, 0) for name in records.JOB.names or ()), records.JOB)
+    job = filled(records.JOB, fields)
     launch(compiled(units.run_product), job.ctypes.data, products.SCRATCH_FLOATS)
     return y

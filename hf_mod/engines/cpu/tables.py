@@ -1,5 +1,6 @@
 """A plan as records of addresses, for the kernels. The plan keeps the tensors alive."""
 
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,11 @@ def record(dtype: np.dtype, **fields: Any) -> tuple[Any, ...]:
     row = tuple(np.zeros((), dtype[at]).item() if value is None else value for at, value in enumerate(values))
     assert not fields, fields
     return row
+
+
+def filled(dtype: np.dtype, fields: dict[str, Any]) -> np.ndarray:
+    """One record of plain numbers, with zeros for those left out."""
+    return np.array(tuple(map(fields.get, dtype.names or (), repeat(0))), dtype)
 
 
 def _vector(vector: Tensor | None) -> tuple[int, int]:
@@ -91,7 +97,7 @@ class Tables:
         ranks = (routing.bypass[0].outputs for routing in plan.routing.values() if routing.bypass)
         self.inner_width = max(shape.mlp_width, max(shape.heads, 2 * shape.kv_heads) * shape.head_dim, *ranks)
         queries = max(records.TASK_QUERIES, shape.heads // shape.kv_heads)
-        attending = queries * (records.TASK_KEYS + 2 * shape.head_dim + 2) + 2 * records.TASK_KEYS * shape.head_dim
+        attending = queries * (records.TASK_KEYS + 2 * shape.head_dim + 2) + 3 * records.TASK_KEYS * shape.head_dim
         self.scratch_floats = max(products.SCRATCH_FLOATS, attending, 4 * shape.width + 4)
 
     def _hold(self, rows: list[Any], dtype: np.dtype) -> list[int]:

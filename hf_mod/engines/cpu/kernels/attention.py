@@ -17,10 +17,11 @@ from hf_mod.engines.cpu.kernels.native import (
     shifted,
     unit_at,
 )
-from hf_mod.engines.cpu.kernels.products import dots, sums
+from hf_mod.engines.cpu.kernels.products import dots, dots_in_bulk, sums
 from hf_mod.engines.cpu.kernels.records import TASK_KEYS, TASK_QUERIES
 
 HIDDEN = -3e38  # the score of a key that a query cannot see
+MANY_QUERIES = 16
 VALUES_AHEAD = 16  # keys, whose values are fetched before their turn
 PADDED_TO = 32  # keys, so that the softmax's loops have no remainder
 
@@ -158,7 +159,8 @@ def attend(address: int, task: int, scratch: int) -> None:
 
     scores = floats(scratch, 0)
     copied = shifted(scores, queries * TASK_KEYS)
-    q = shifted(copied, 2 * TASK_KEYS * size)
+    transposed = shifted(copied, 2 * TASK_KEYS * size)
+    q = shifted(transposed, TASK_KEYS * size)
     mixed = shifted(q, queries * size)
     running = shifted(mixed, queries * size)
     if layer.query_norm.weight.address:
@@ -184,7 +186,10 @@ def attend(address: int, task: int, scratch: int) -> None:
                 copy(_head(state, unit, unit.keys, row, head, slots[start + at]), size, shifted(keys, at * size))
                 copy(_head(state, unit, unit.values, row, head, slots[start + at]), size, shifted(values, at * size))
         fill(scores, queries * TASK_KEYS, 0.0)
-        dots(q, size, queries, keys, size, seen, size, scores, TASK_KEYS)
+        if queries <= MANY_QUERIES:
+            dots(q, size, queries, keys, size, seen, size, scores, TASK_KEYS)
+        else:
+            dots_in_bulk(q, size, queries, keys, size, seen, size, scores, TASK_KEYS, transposed)
         for at in range(count):
             low, high = _visible(state, layer.window, before, tokens[at])
             low, high = max(low - start, 0), min(high - start, seen)

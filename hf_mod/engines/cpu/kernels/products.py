@@ -6,7 +6,7 @@ of results is a weighted sum of rows. Attention needs the same two: for its scor
 
 from typing import Any
 
-from hf_mod.engines.cpu.kernels.functions import activate, fill, read_vector, widen
+from hf_mod.engines.cpu.kernels.functions import activate, fill, read_vector
 from hf_mod.engines.cpu.kernels.native import (
     address_of,
     floats,
@@ -20,22 +20,48 @@ from hf_mod.engines.cpu.kernels.native import (
     shifted,
 )
 from hf_mod.engines.cpu.kernels.records import TASK_COLUMNS, TASK_DEPTH, TASK_ROWS
-from hf_mod.engines.cpu.kernels.tiles import DOT_TILES, LANES, SUM_TILES, dot_tile, sum_tile, widened
+from hf_mod.engines.cpu.kernels.tiles import (
+    DOT_TILES,
+    LANES,
+    STREAMS,
+    SUM_TILES,
+    dot_tile,
+    prefetch_line,
+    streaming_tile,
+    sum_tile,
+    transpose_tile,
+    widen_vector,
+    widened,
+)
 from hf_mod.model.int8 import GROUP
 
-DOT_COLUMNS = 48  # a whole number of any tile
+PANEL = SUM_TILES[0][1] * LANES
+DOT_COLUMNS = 48 if 48 % PANEL == 0 else 64  # a whole number of any tile
 AHEAD = 4096  # bytes that the weights are fetched before their turn
 FEW_ROWS = 12  # up to here, weights stored by input are not worth a copy in float32
+MANY_ROWS = 40  # from here, weights stored by output are
 SHALLOW = 16  # inputs at a time in that case, so that a task reads its columns as a few streams
-WIDENED = 96  # inputs at a time otherwise
 RESULTS = TASK_ROWS * TASK_COLUMNS
-SCRATCH_FLOATS = RESULTS + WIDENED * GROUP
+SCRATCH_FLOATS = RESULTS + TASK_COLUMNS * TASK_DEPTH
 
 
 @jit
 def dots(x: Any, x_step: int, rows: int, w: Any, w_step: int, columns: int, depth: int, y: Any, y_step: int) -> None:
     """`y += x @ w.T`, for `x` of [rows, depth] and `w` of [columns, depth]. Up to three more columns are written."""
     vectors, line = depth // LANES, w_step * item_bytes(w)
+    if rows <= 3 and columns >= STREAMS:
+        apart = columns // STREAMS
+        for column in range(apart):
+            ws, ys = shifted(w, column * w_step), shifted(y, column)
+            if rows == 1:
+                streaming_tile(1, x, x_step, ws, w_step, apart, vectors, ys, y_step)
+            elif rows == 2:
+                streaming_tile(2, x, x_step, ws, w_step, apart, vectors, ys, y_step)
+            else:
+                streaming_tile(3, x, x_step, ws, w_step, apart, vectors, ys, y_step)
+        first = apart * STREAMS
+    else:
+        first = 0
     # While this block is used again and again, the next one comes from memory at an even pace.
     turns = (rows + DOT_TILES[0][0] - 1) // DOT_TILES[0][0]
     ahead, row = address_of(w) + (AHEAD if turns == 1 else columns * line), 0
@@ -45,7 +71,7 @@ def dots(x: Any, x_step: int, rows: int, w: Any, w_step: int, columns: int, dept
             tile += 1
         height, across = DOT_TILES[tile]
         step, xs = across * line // (turns * max(vectors, 1)), shifted(x, row * x_step)
-        for column in range(0, columns, across):
+        for column in range(first, columns, across):
             ws, last, ys = shifted(w, column * w_step), columns - column - 1, shifted(y, row * y_step + column)
             if tile == 0:
                 dot_tile(0, xs, x_step, ws, w_step, last, vectors, ys, y_step, ahead, step)
@@ -96,6 +122,40 @@ def sums(
         row += height
 
 
+@jit
+def dots_in_bulk(
+    x: Any, x_step: int, rows: int, w: Any, w_step: int, columns: int, depth: int, y: Any, y_step: int, room: Any
+) -> None:
+    """`dots` for many rows, which pay for a transposed copy of `w` in `room`: `sums` wastes no time adding up lanes.
+
+    The copy is in panels, each as wide as the largest tile and read in order. Whole panels of `y` are written.
+    """
+    for first in range(0, columns, PANEL):
+        panel, source, count = shifted(room, first * depth), shifted(w, first * w_step), min(PANEL, columns - first)
+        whole = depth - depth % LANES if count == PANEL else 0
+        for j in range(0, PANEL, LANES):
+            for k in range(0, whole, LANES):
+                for line in range(0, LANES * LANES * item_bytes(w), 64):  # the next few columns, in order
+                    prefetch_line(address_of(shifted(source, (j + LANES) * w_step + k * LANES)) + line)
+                transpose_tile(shifted(source, j * w_step + k), w_step, shifted(panel, k * PANEL + j), PANEL)
+        for k in range(whole, depth):
+            for j in range(PANEL):
+                panel[k * PANEL + j] = widened(source, min(j, count - 1) * w_step + k)
+    _panels(x, x_step, rows, room, columns, depth, y, y_step)
+
+
+@jit
+def _panels(x: Any, x_step: int, rows: int, panels: Any, columns: int, depth: int, y: Any, y_step: int) -> None:
+    height = SUM_TILES[0][0]
+    for row in range(0, rows, height):
+        for first in range(0, columns, PANEL):
+            xs, panel, ys = shifted(x, row * x_step), shifted(panels, first * depth), shifted(y, row * y_step + first)
+            if row + height <= rows:
+                sum_tile(0, xs, x_step, panel, PANEL, 0, depth, ys, y_step, address_of(panel) + 512)
+            else:
+                sums(xs, x_step, rows - row, panel, PANEL, PANEL, depth, ys, y_step, 0)
+
+
 @inlined
 def _first_column(matrix: Any) -> int:
     """Tasks count their columns from here. Weights stored by input start at a whole group, as int8 needs."""
@@ -113,6 +173,8 @@ def plan_product(job: Any, matrix: Any, x: int, rows: int, y: int, threads: int)
     job.column_block = GROUP if matrix.by_input else DOT_COLUMNS
     if matrix.by_input and rows <= FEW_ROWS and matrix.stride > GROUP + 8:  # long runs of each row of the weights
         job.column_block *= min((span + GROUP * threads - 1) // (GROUP * threads), TASK_ROWS // FEW_ROWS)
+    elif not matrix.by_input and rows <= 3:
+        job.column_block *= min((span + DOT_COLUMNS * threads - 1) // (DOT_COLUMNS * threads), 32)
     job.tasks = blocks * ((span + job.column_block - 1) // job.column_block)
 
 
@@ -167,15 +229,18 @@ def _pieces(depth: int, most: int) -> int:
 
 def by_output(kind: Any, task: int, scratch: int) -> None:
     """`kind` is the job's address, typed as a pointer to the weights."""
-    job, results = job_at(address_of(kind)), floats(scratch, 0)
+    job, results, wide = job_at(address_of(kind)), floats(scratch, 0), floats(scratch, RESULTS)
     matrix = matrix_at(job.matrix)
     row, rows, column, columns = _start(job, task, results)
     depth = matrix.inputs
     w, x = shifted(same_kind(kind, matrix.weight), column * matrix.stride), floats(job.x, row * depth)
     size = depth if rows <= FEW_ROWS else _pieces(depth, TASK_DEPTH)  # a tile's inputs stay in the nearest cache
     for k in range(0, depth, size):
-        count = min(size, depth - k)
-        dots(shifted(x, k), depth, rows, shifted(w, k), matrix.stride, columns, count, results, job.column_block)
+        xs, ws, count = shifted(x, k), shifted(w, k), min(size, depth - k)
+        if rows <= MANY_ROWS:
+            dots(xs, depth, rows, ws, matrix.stride, columns, count, results, job.column_block)
+        else:
+            dots_in_bulk(xs, depth, rows, ws, matrix.stride, columns, count, results, job.column_block, wide)
     _finish(job, task, results)
 
 
@@ -186,13 +251,20 @@ def by_input(kind: Any, task: int, scratch: int) -> None:
     depth, stride, step = matrix.inputs, matrix.stride, job.column_block
     w = shifted(same_kind(kind, matrix.weight), column // GROUP * depth * stride if int8 else column)
     x, columns = floats(job.x, row * depth), GROUP if int8 else columns
-    size = SHALLOW if few and not int8 else WIDENED
+    size = (GROUP if int8 else SHALLOW) if few else _pieces(depth, TASK_DEPTH)
     for k in range(0, depth, size):
         xs, ws, count = shifted(x, k), shifted(w, k * stride), min(size, depth - k)
         if few:
             sums(xs, depth, rows, ws, stride, columns, count, results, step, size)
-        else:
-            for at in range(count):
-                widen(shifted(ws, at * stride), columns, shifted(wide, at * GROUP))
-            sums(xs, depth, rows, wide, GROUP, columns, count, results, step, 0)
+            continue
+        for at in range(count):
+            line = shifted(ws, at * stride)
+            for offset in range(0, GROUP * item_bytes(w) + 1, 64):
+                prefetch_line(address_of(shifted(line, SHALLOW * stride)) + offset)
+            whole = columns - columns % LANES
+            for j in range(0, whole, LANES):
+                widen_vector(line, j, shifted(wide, j // PANEL * PANEL * count + at * PANEL + j % PANEL))
+            for j in range(whole, GROUP):
+                wide[j // PANEL * PANEL * count + at * PANEL + j % PANEL] = widened(line, min(j, columns - 1))
+        _panels(xs, depth, rows, wide, columns, count, results, step)
     _finish(job, task, results)

@@ -15,9 +15,9 @@ MOST_JOBS = 3  # that run at once
 LINE = 8  # integers in a cache line
 TOKENS_AT_ONCE = 512  # that go through a unit together, which bounds the buffers
 # A task of a product: so many rows and columns of the result, so many inputs at a time.
-TASK_ROWS, TASK_COLUMNS, TASK_DEPTH = 256, 64, 768
+TASK_ROWS, TASK_COLUMNS, TASK_DEPTH = 512, 64, 768
 # A task of attention: about so many queries, against so many keys at a time.
-TASK_QUERIES, TASK_KEYS = 48, 192
+TASK_QUERIES, TASK_KEYS = 96, 192
 
 
 def _record(integers: str, floats: str = "", **nested: Any) -> np.dtype:

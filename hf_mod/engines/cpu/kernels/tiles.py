@@ -14,6 +14,7 @@ from hf_mod.engines.cpu.kernels.native import FEATURES, FLOAT, I32, I64, STORED_
 from hf_mod.engines.cpu.kernels.records import BFLOAT16, FLOAT16, FLOAT32, INT8
 from hf_mod.model.int8 import GROUP
 
+STREAMS = 4
 _ARM = TRIPLE.startswith(("aarch64", "arm64"))
 LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx" in FEATURES else 4
 # Four tiles of each kind, by falling number of rows: (rows, columns) for `dot_tile`, (rows, vectors) for `sum_tile`.
@@ -24,6 +25,7 @@ else:
     DOT_TILES = (4, 3), (3, 4), (2, 4), (1, 4)
     SUM_TILES = (6, 2), (3, 4), (2, 4), (1, 8)
 
+AHEAD = 1024  # bytes that each stream is fetched before its turn
 _FORMS = {kind: form for form, kind in STORED_AS.items()}
 _FLOATS = types.CPointer(types.float32)
 
@@ -78,12 +80,14 @@ def _load(builder: Any, form: int, row: Any, offset: Any, lanes: int = LANES) ->
     return builder.bitcast(builder.or_(value, sign), result)
 
 
-def _prefetch(builder: Any, ahead: Any, step: Any, index: Any, size: int) -> None:
-    """Ask for `size` bytes at `ahead + index * step`. An address past the weights' end does no harm."""
+def _prefetch(builder: Any, address: Any, size: int, once: bool) -> None:
+    """Ask for `size` bytes. An address past the weights' end does no harm.
+
+    What is read only `once` is kept out of the larger caches, where it would displace all that Python needs next.
+    """
     for line in range(0, size, 64):
-        address = builder.add(builder.add(ahead, builder.mul(index, step)), I64(line))
-        pointer = builder.inttoptr(address, cgutils.voidptr_t)
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+        pointer = builder.inttoptr(builder.add(address, I64(line)), cgutils.voidptr_t)
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(0 if once else 3), I32(1))
 
 
 def _accumulate(builder: Any, sums: list[list[Any]], left: Any, right: Any) -> None:
@@ -135,7 +139,7 @@ def dot_tile(
         sums = [[cgutils.alloca_once_value(builder, zero) for _ in ws] for _ in xs]
         with cgutils.for_range(builder, vectors) as loop:
             k = builder.mul(loop.index, I64(LANES))
-            _prefetch(builder, ahead, step, loop.index, size)
+            _prefetch(builder, builder.add(ahead, builder.mul(loop.index, step)), size, False)
             _accumulate(
                 builder, sums, lambda i: _load(builder, FLOAT32, xs[i], k), lambda j: _load(builder, form, ws[j], k)
             )
@@ -149,6 +153,47 @@ def dot_tile(
 
     number = types.int64
     return types.void(tile, _FLOATS, number, w, number, number, number, _FLOATS, number, number, number), emit
+
+
+@intrinsic(prefer_literal=True)
+def streaming_tile(
+    typing: Any, rows: Any, x: Any, x_step: Any, w: Any, w_step: Any, apart: Any, vectors: Any, y: Any, y_step: Any
+) -> Any:
+    """`dot_tile` for few rows, with `STREAMS` columns that lie far `apart`: memory serves several streams faster."""
+    form, item = _FORMS[w.dtype], w.dtype.bitwidth // 8
+    in_a_line = max(64 // (LANES * item), 1)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        _, x, x_step, w, w_step, apart, vectors, y, y_step = values
+        xs = [builder.gep(x, [builder.mul(x_step, I64(i))]) for i in range(rows.literal_value)]
+        columns = [builder.mul(apart, I64(j)) for j in range(STREAMS)]
+        ws = [builder.gep(w, [builder.mul(w_step, j)]) for j in columns]
+        zero = _filled(_vector(FLOAT, LANES), 0.0)
+        sums = [[cgutils.alloca_once_value(builder, zero) for _ in ws] for _ in xs]
+
+        def add(vector: Any) -> None:
+            k = builder.mul(vector, I64(LANES))
+            _accumulate(
+                builder, sums, lambda i: _load(builder, FLOAT32, xs[i], k), lambda j: _load(builder, form, ws[j], k)
+            )
+
+        whole = builder.sub(vectors, builder.srem(vectors, I64(in_a_line)))
+        with cgutils.for_range_slice(builder, I64(0), whole, I64(in_a_line)) as (vector, _):
+            for stream in ws:
+                address = builder.ptrtoint(builder.gep(stream, [builder.mul(vector, I64(LANES))]), I64)
+                _prefetch(builder, builder.add(address, I64(AHEAD)), 64, once=True)
+            for part in range(in_a_line):
+                add(builder.add(vector, I64(part)))
+        with cgutils.for_range_slice(builder, whole, vectors, I64(1)) as (vector, _):
+            add(vector)
+        for i, row in enumerate(sums):
+            totals = _totals(builder, [builder.load(each) for each in row])
+            for j, column in enumerate(columns):
+                place = builder.gep(y, [builder.add(builder.mul(y_step, I64(i)), column)])
+                builder.store(builder.fadd(builder.extract_element(totals, I32(j)), builder.load(place)), place)
+
+    number = types.int64
+    return types.void(rows, _FLOATS, number, w, number, number, number, _FLOATS, number), emit
 
 
 @intrinsic(prefer_literal=True)
@@ -179,7 +224,12 @@ def sum_tile(
         with cgutils.for_range(builder, depth) as loop:
             row = builder.gep(w, [builder.mul(loop.index, w_step)])
             size = vectors * LANES * item + (8 if form == INT8 else 0)
-            _prefetch(builder, ahead, builder.mul(w_step, I64(item)), loop.index, size)
+            _prefetch(
+                builder,
+                builder.add(ahead, builder.mul(loop.index, builder.mul(w_step, I64(item)))),
+                size,
+                rows <= 3 and form != FLOAT32,
+            )
             _accumulate(
                 builder,
                 sums,
@@ -213,3 +263,32 @@ def widen_vector(typing: Any, row: Any, index: Any, out: Any) -> Any:
         builder.store(vector, _at(builder, values[2], I64(0), vector.type), align=1)
 
     return types.void(row, types.int64, _FLOATS), emit
+
+
+@intrinsic
+def transpose_tile(typing: Any, w: Any, w_step: Any, out: Any, out_step: Any) -> Any:
+    """`out[k, j] = w[j, k]` in float32, for a square of `LANES`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        source, w_step, out, out_step = values
+        rows = [_load(builder, _FORMS[w.dtype], source, builder.mul(w_step, I64(j))) for j in range(LANES)]
+        for stride in (1 << bit for bit in range(LANES.bit_length() - 1)):  # swap the blocks off the diagonal
+            upper = [(lane ^ stride) + LANES if lane & stride else lane for lane in range(LANES)]
+            for j in (j for j in range(LANES) if not j & stride):
+                pair = rows[j], rows[j + stride]
+                rows[j] = _shuffle(builder, *pair, upper)
+                rows[j + stride] = _shuffle(builder, *pair, [lane ^ stride for lane in upper])
+        for k, row in enumerate(rows):
+            builder.store(row, _at(builder, out, builder.mul(out_step, I64(k)), row.type), align=1)
+
+    return types.void(w, types.int64, _FLOATS, types.int64), emit
+
+
+@intrinsic
+def prefetch_line(typing: Any, address: Any) -> Any:
+    return types.void(types.int64), lambda _, builder, __, values: _prefetch(builder, values[0], 64, once=False)
+
+
+@intrinsic
+def prefetch_once(typing: Any, address: Any) -> Any:
+    return types.void(types.int64), lambda _, builder, __, values: _prefetch(builder, values[0], 64, once=True)
