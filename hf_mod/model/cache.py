@@ -51,7 +51,8 @@ class GrowingLayer(DynamicLayer):
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         used, added = self.stored, key_states.shape[2]
-        if torch.is_grad_enabled():  # autograd needs earlier steps left as they were, even for a query's gradient
+        # Autograd needs earlier steps left as they were, even for a query's gradient.
+        if torch.is_grad_enabled() or torch.compiler.is_compiling():
             if used:
                 self.keys, self.values = self.keys.to(key_states.dtype), self.values.to(key_states.dtype)
             return super().update(key_states, value_states)
@@ -61,8 +62,13 @@ class GrowingLayer(DynamicLayer):
         self.advance(added)
         return self.keys, self.values
 
-    def reserve(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The whole, contiguous buffers, with room for new keys of this shape. Whoever fills it calls `advance`."""
+    def reserve(
+        self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, ahead: int = 0
+    ) -> tuple[Tensor, Tensor]:
+        """The whole, contiguous buffers, with room for new keys of this shape. Whoever fills it calls `advance`.
+
+        If they have to grow, they get room for `ahead` more tokens than usual.
+        """
         room, used = self._room, self.stored
         rows, heads, added, head_dim = shape
         if room is not None and room[0].dtype == dtype and room[0].device == device:
@@ -72,7 +78,7 @@ class GrowingLayer(DynamicLayer):
                 return room
         if used and (self.keys.shape[:2], self.keys.shape[3]) != ((rows, heads), head_dim):
             raise MoDError(f"The cache holds keys of shape {list(self.keys.shape)}, which {list(shape)} cannot follow.")
-        size = rows, heads, _with_spare(used + added), head_dim
+        size = rows, heads, _with_spare(used + added) + ahead, head_dim
         keys, values = (torch.empty(size, dtype=dtype, device=device) for _ in range(2))
         if used:
             keys[:, :, :used], values[:, :, :used] = self.keys, self.values

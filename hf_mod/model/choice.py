@@ -6,10 +6,10 @@ import torch
 
 from .engine import Engine, Request
 from .errors import MoDError, check_choice
-from .plain import PlainEngine
+from .unrouted import TorchEngine
 
 NAMES = "auto", "torch", "cpu", "cuda"
-PLAIN: Engine = PlainEngine()
+PLAIN: Engine = TorchEngine()
 _registered: dict[str, Engine] = {}
 
 

@@ -11,6 +11,7 @@ from .batch import Batch
 from .budgets import Setting
 from .flops import Unit
 from .holding import Hold
+from .report import Work
 from .selection import Decision
 
 
@@ -39,6 +40,7 @@ class Result:
     decisions: Callable[[], dict[Unit, Decision]]  # a decode step seldom needs them, so they are built on demand
     states: list[Tensor] = field(default_factory=list)
     router_logits: list[Tensor] = field(default_factory=list)
+    work: Callable[[Tensor], Work] | None = None  # from a unit's decisions, if more was computed than they ask for
 
 
 class Engine(Protocol):

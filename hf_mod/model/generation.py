@@ -1,11 +1,14 @@
 """The little that the stock `generate()` needs to be told about a routed model."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, StaticCache
 
 from .cache import prepare_cache
+from .choice import candidate
 from .errors import MoDError
 
 
@@ -13,16 +16,55 @@ class RoutedGenerationMixin(GenerationMixin):
     def _prepare_cache_for_generation(
         self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> None:
+        kind, given, budget = (
+            generation_config.cache_implementation,
+            model_kwargs.get("cache"),
+            model_kwargs.get("budget"),
+        )
+        if (kind == "static" or isinstance(given, StaticCache)) and (budget or self.config.budget) == 1:
+            super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)
+            return
         # "hybrid" is a default that Gemma checkpoints carry, not a request.
-        if generation_config.cache_implementation not in (None, "dynamic", "hybrid"):
-            raise MoDError(
-                f'cache_implementation="{generation_config.cache_implementation}" does not work with routing. '
-                "Leave it unset."
-            )
-        if model_kwargs.get("cache") is not None:
-            prepare_cache(self.config, model_kwargs["cache"])._is_user_defined = True
+        if kind not in (None, "dynamic", "hybrid"):
+            advice = "Leave it unset, or use budget=1.0." if kind == "static" else "Leave it unset."
+            raise MoDError(f'cache_implementation="{kind}" does not work with routing. {advice}')
+        if given is not None:
+            prepare_cache(self.config, given)._is_user_defined = True
         elif generation_config.use_cache is not False:
             model_kwargs["cache"] = prepare_cache(self.config, None)
+
+    def _runs_ahead(self, model_kwargs: dict[str, Any], generation_config: GenerationConfig) -> bool:
+        """Whether a decode step is likely to be one CUDA graph, behind which the host can prepare the next."""
+        cache, device = model_kwargs.get("cache"), self.device
+        if device.type != "cuda" or cache is None or isinstance(cache, StaticCache):
+            return False
+        if generation_config.disable_compile or generation_config.prefill_chunk_size is not None:
+            return False
+        return candidate(model_kwargs.get("engine") or self.base_model.engine, device) is not None
+
+    def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], generation_config: GenerationConfig) -> bool:
+        """For a compiled step, Transformers asks whether to stop one step late, and so never waits for the GPU."""
+        return self._runs_ahead(model_kwargs, generation_config) or super()._valid_auto_compile_criteria(
+            model_kwargs, generation_config
+        )
+
+    def get_compiled_call(self, compile_config: Any) -> Callable[..., Any]:
+        compile_stock = partial(PreTrainedModel.get_compiled_call, self, compile_config)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            cache = kwargs.get("cache")
+            return (compile_stock() if cache is None or isinstance(cache, StaticCache) else self)(*args, **kwargs)
+
+        return call
+
+    def _sample(self, input_ids: Tensor, *args: Any, generation_config: GenerationConfig, **kwargs: Any) -> Any:
+        """A step that ran ahead of the last token gives no token, so it leaves the trace."""
+        trace = kwargs.get("trace") if self._runs_ahead(kwargs, generation_config) else None
+        earlier = 0 if trace is None else len(trace.passes)
+        output = super()._sample(input_ids, *args, generation_config=generation_config, **kwargs)
+        if trace is not None:
+            del trace.passes[earlier + getattr(output, "sequences", output).shape[1] - input_ids.shape[1] :]
+        return output
 
     def _get_candidate_generator(self, *args: Any, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
         """`budget`, `engine` and `trace` are the target's. A draft keeps its own."""
@@ -47,4 +89,5 @@ class RoutedGenerationMixin(GenerationMixin):
         inputs = super().prepare_inputs_for_generation(
             input_ids, next_sequence_length=next_sequence_length, inputs_embeds=inputs_embeds, **kwargs
         )
-        return inputs | {"unrounded_logits": True}
+        generated = next_sequence_length == 1 and not kwargs.get("is_first_iteration")
+        return inputs | {"unrounded_logits": True, "generated": generated}

@@ -15,6 +15,7 @@ from .budgets import BudgetTable, Setting, even_capacities, normal_threshold
 from .cache import prepare_cache
 from .choice import PLAIN, candidate, check_engine, choose, forget
 from .configuration_mod import MoDConfig
+from .decoding import LastSettings, NextTokens
 from .engine import Engine, Request
 from .errors import MoDError
 from .experts import warn_if_unadapted
@@ -31,6 +32,7 @@ from .routers import Affine, Route
 from .selection import Decision
 from .stock import StockLayer
 from .trace import Trace
+from .unrouted import stock_pass
 
 
 class MoDPreTrainedModel(PreTrainedModel):
@@ -112,6 +114,7 @@ class MoDModel(MoDPreTrainedModel):
         self.family = family_named(config.text_config.model_type)
         self.costs = Costs(config)
         self.gradient_checkpointing = False
+        self._last_settings = LastSettings()
         kinds = "block", "attention", "mlp", "experts"
         self._possible_units = [[Unit(layer, kind) for kind in kinds] for layer in range(config.num_hidden_layers)]
         self.post_init()
@@ -136,6 +139,9 @@ class MoDModel(MoDPreTrainedModel):
         **kwargs: Any,
     ) -> MoDModelOutput:
         """Takes the arguments of `MoDForCausalLM.forward`, less `labels` and `logits_to_keep`."""
+        stock = stock_pass(self, input_ids, attention_mask, position_ids, cache, inputs_embeds, **kwargs)
+        if stock is not None:
+            return stock
         batch = self.batch(input_ids, attention_mask, position_ids, cache, inputs_embeds, kwargs.get("token_type_ids"))
         output = self.decode(batch, cache, **kwargs)
         output.last_hidden_state = self.rounded(output.last_hidden_state)
@@ -153,8 +159,9 @@ class MoDModel(MoDPreTrainedModel):
         cache: Cache | None = None,
         embeds: Tensor | None = None,
         token_types: Tensor | None = None,
+        generated: bool = False,
     ) -> Batch:
-        """The inputs of a pass, checked."""
+        """The inputs of a pass, checked. If `generate` has `generated` the tokens, their values need no look."""
         if (input_ids is None) == (embeds is None):
             raise MoDError("Pass either input_ids or inputs_embeds.")
         given: Any = input_ids if embeds is None else embeds
@@ -162,7 +169,10 @@ class MoDModel(MoDPreTrainedModel):
         if len(shape) != 2 or 0 in shape:
             raise MoDError(f"The input must be [sequences, tokens] and not empty. It is {list(shape)}.")
         past = 0 if cache is None else prepare_cache(self.config, cache).get_seq_length()
-        batch = Batch(shape[0], shape[1], past, mask, positions, given.device)
+        if generated and past and shape[1] == 1 and (mask is None or mask.shape == (shape[0], past + 1)):
+            batch: Batch = NextTokens(shape[0], past, mask, positions, given.device)
+        else:
+            batch = Batch(shape[0], shape[1], past, mask, positions, given.device)
         batch.ids, batch.embeds, batch.token_types = input_ids, embeds, token_types
         if self.family.learned_positions:
             limit = self.config.text_config.max_position_embeddings
@@ -202,11 +212,15 @@ class MoDModel(MoDPreTrainedModel):
         modules = getattr(self.backbone, self.family.layers)
         return [StockLayer(module, index, self.family, self.costs.shape) for index, module in enumerate(modules)]
 
-    def settings(self, budget: float | None, topk: bool = False) -> dict[Unit, Setting]:
+    def settings(self, budget: float | None, topk: bool = False, decoding: bool = False) -> dict[Unit, Setting]:
         """The capacity and threshold of each unit that is routed at this budget."""
         if budget == 1:
             return {}
-        pairs = zip(self.costs.units, self.budget_table(self.config, budget, topk), strict=True)
+        if topk or torch.compiler.is_compiling():
+            settings = self.budget_table(self.config, budget, topk)
+        else:
+            settings = self._last_settings(self.budget_table, self.config, budget, reuse=decoding)
+        pairs = zip(self.costs.units, settings, strict=True)
         return {unit: setting for unit, setting in pairs if setting is not None}
 
     def units(self, routed: Container[Unit]) -> list[Unit]:
@@ -238,6 +252,7 @@ class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
     """The routed decoder with its language-model head."""
 
     _tied_weights_keys = {"lm_head.weight": "model.backbone.embed_tokens.weight"}
+    get_compiled_call = RoutedGenerationMixin.get_compiled_call  # `PreTrainedModel` comes first, and has one too
 
     def __init__(self, config: MoDConfig) -> None:
         super().__init__(config)
@@ -292,11 +307,16 @@ class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
             trace: Takes note of the pass, at almost no cost. Given to `generate`, it notes every pass.
         """
         decoder, token_types = self.model, kwargs.get("token_type_ids")
-        batch = decoder.batch(input_ids, attention_mask, position_ids, cache, inputs_embeds, token_types)
+        inputs = input_ids, attention_mask, position_ids, cache, inputs_embeds
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        extras: Any = {"labels": labels, "routing": routing, "output_routing": output_routing, "trace": trace}
+        stock = stock_pass(decoder, *inputs, use_cache, budget, **extras, **kwargs)
+        if stock is not None and stock.last_hidden_state is not None:
+            return MoDCausalLMOutput(logits=self.head(stock.last_hidden_state[:, kept], PLAIN), cache=stock.cache)
+        batch = decoder.batch(*inputs, token_types, kwargs.get("generated", False))
         request = make_request(decoder, batch, cache, use_cache, budget, routing, **kwargs)
         output, ran = run_pass(decoder, request, output_routing, engine, trace, **kwargs)
         assert output.last_hidden_state is not None
-        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         logits = self.head(output.last_hidden_state[:, kept], ran)
 
         loss = lm_loss = None

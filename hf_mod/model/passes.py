@@ -56,7 +56,7 @@ def make_request(
     if cache is None and causal and (config.use_cache if use_cache is None else use_cache):
         cache = prepare_cache(config, None)
 
-    settings = decoder.settings(budget, topk)
+    settings = decoder.settings(budget, topk, decoding=batch.length == 1 and batch.past > 0)
     if threshold_offsets is not None:
         offsets = dict(zip(decoder.costs.units, threshold_offsets, strict=True))
         settings = {unit: Setting(own.capacity, own.threshold + offsets[unit]) for unit, own in settings.items()}
@@ -89,10 +89,10 @@ def run_pass(
         request.hold.close()
     stores = () if cache is None or decoder.config.keep_kv else cache.layers
     entries: Any = {index: store.entries for index, store in enumerate(stores) if isinstance(store, RaggedLayer)}
-    decisions = result.decisions
+    decisions, work = result.decisions, result.work
 
     def report() -> RoutingReport:
-        return make_report(decoder.costs, decoder.stock_layers(), batch, decisions(), entries, chosen.name)
+        return make_report(decoder.costs, decoder.stock_layers(), batch, decisions(), entries, chosen.name, work)
 
     if trace is not None:
         trace.passes.append(Pass(chosen.name, fallback, report))

@@ -1,7 +1,8 @@
 """What the routers decided in a forward pass, and what it cost."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,14 @@ from .batch import Batch
 from .flops import Costs, Unit
 from .selection import Decision
 from .stock import StockLayer
+
+
+class Work(NamedTuple):
+    """The tokens, [tokens], for which an engine computed each part of a routed unit, whether or not it was used."""
+
+    products: Tensor
+    attention: Tensor
+    bypass: Tensor
 
 
 @dataclass
@@ -24,9 +33,11 @@ class RoutingReport:
         decisions: The same shape. True where the token ran the unit.
         shares: The same shape. How much of the unit the token ran: 0 or 1, or with no-op experts the share of its picks
             that were real. The other three then describe its first pick.
-        flops: What the decoder spent, routers and bypasses included. In threshold training it has a gradient.
+        flops: What these decisions cost, routers and bypasses included. In threshold training it has a gradient.
         projection_flops: The part of `flops` that is not attention's scores and values.
         dense_flops: What the dense decoder would have spent.
+        executed_flops: What the engine really spent. It is above `flops` where computing a unit for every token and
+            selecting afterwards is the faster way, as for a short prompt on a GPU.
         engine: The engine that ran the pass.
     """
 
@@ -38,6 +49,7 @@ class RoutingReport:
     flops: Tensor
     projection_flops: Tensor
     dense_flops: Tensor
+    executed_flops: Tensor
     engine: str = "torch"
 
     @property
@@ -54,6 +66,14 @@ def _keys_seen(batch: Batch, window: int | None, stored: Tensor) -> Tensor:
     return before[rows, batch.order + 1] - before[rows, batch.oldest_visible(window)]
 
 
+def _discarded(costs: Costs, unit: Unit, runs: Tensor, work: Work, in_sight: Tensor) -> Tensor:
+    """[tokens]: the FLOPs of what was computed for a routed unit and then not selected."""
+    products, attention, bypass = (part.to(runs) for part in work)
+    own = costs.projections(unit, 1) - costs.projections(unit, 0) + costs.bypass
+    keys = (attention - runs) * in_sight if unit.attends else 0
+    return (products - runs) * own + (bypass - (1 - runs)) * costs.bypass + keys * costs.per_key
+
+
 def make_report(
     costs: Costs,
     layers: Sequence[StockLayer],
@@ -61,6 +81,7 @@ def make_report(
     decisions: dict[Unit, Decision],
     entries: dict[int, Tensor],
     engine: str,
+    work: Callable[[Tensor], Work] | None = None,
 ) -> RoutingReport:
     """`entries` has the cache's table after the pass, for each layer that drops K/V. It is empty without a cache."""
     dtype = torch.float32 if batch.order.is_mps else torch.float64
@@ -71,12 +92,15 @@ def make_report(
     dense = projections + keys * costs.per_key
     scores, margins, shares = list[Tensor](), list[Tensor](), list[Tensor]()
     unscored = torch.full_like(dense, torch.nan, dtype=torch.float32)
+    discarded = torch.zeros_like(dense)
     for unit in costs.units:
         layer, decision = layers[unit.layer], decisions.get(unit)
         runs = torch.ones_like(dense) if decision is None else decision.straight_through(batch.first, dtype)
         if decision is not None:
             whole_qkv = engine == "torch" and layer.whole_qkv and not costs.as_saved
             projections = projections + costs.projections(unit, runs, whole_qkv) - costs.projections(unit)
+            if work is not None:
+                discarded += _discarded(costs, unit, runs, work(decision.keep), in_sight[layer.window])
         if unit.attends:
             seen = in_sight[layer.window]
             if not costs.keep_kv:
@@ -96,5 +120,6 @@ def make_report(
         flops=batch.unflatten(projections + keys * costs.per_key),
         projection_flops=batch.unflatten(projections),
         dense_flops=batch.unflatten(dense),
+        executed_flops=batch.unflatten(projections + keys * costs.per_key + discarded),
         engine=engine,
     )

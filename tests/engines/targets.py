@@ -1,5 +1,6 @@
 """The engines that the conformance suite runs over."""
 
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import pytest
@@ -14,7 +15,17 @@ class Target(NamedTuple):
     lacks: frozenset[str] = frozenset()  # features that it must refuse, by the suite's names for them
 
 
+_CUDA_LACKS = frozenset({"experts", "int8", "hold_budget", "dropped K/V", "predictor", "random routing", "top-k"})
+needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+GPU = pytest.param(Target("cuda", "cuda", lacks=_CUDA_LACKS), id="gpu", marks=[needs_triton, needs_gpu])
+# The interpreter's products in bfloat16 are wrong. conftest.py turns it on.
+INTERPRETER = pytest.param(
+    Target("cuda", "cpu", (torch.float32, torch.float16), lacks=_CUDA_LACKS), id="interpreter", marks=needs_triton
+)
 TARGETS = [
     pytest.param(Target("torch", "cpu"), id="torch"),
     pytest.param(Target("cpu", "cpu", adds_in_float32=True, lacks=frozenset({"experts"})), id="cpu"),
+    INTERPRETER,
+    GPU,
 ]

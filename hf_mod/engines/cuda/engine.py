@@ -1,0 +1,151 @@
+"""Which requests the CUDA engine takes, and which of its passes runs them. Triton is imported only when one does."""
+
+import threading
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_mod.engines import plan as plans
+from hf_mod.engines.cuda.check import Verdict, trial
+from hf_mod.engines.plan import Plan
+from hf_mod.model.engine import Request, Result
+
+LEAST_TRITON = 3, 6
+GATHERS_FROM = 384  # tokens. Fewer take as long as reading the weights does, so leaving some out saves nothing.
+MOST_ROWS = 256  # of a captured step
+MOST_GRAPHS = 8
+MOST_WIDTH, MOST_HEAD_DIM = 16384, 256  # one program holds a token's whole vector
+
+
+@dataclass
+class _Derived:
+    """What the engine keeps for one plan."""
+
+    unfit: str | None
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    steps: dict[tuple[int, bool, str], Any] = field(default_factory=dict)  # the most recently used is last
+    verdicts: dict[tuple[str, bool], Verdict] = field(default_factory=dict)
+
+
+class CudaEngine:
+    name = "cuda"
+    device_type: str | None = "cuda"
+
+    def refusal(self, decoder: Any, request: Request, named: bool) -> str | None:
+        plan = plans.plan_for(decoder, request, str(self.device_type))
+        if isinstance(plan, str):
+            return plan
+        if reason := _lacks(decoder.config, request) or self.unavailable(plan.device) or _derived(plan).unfit:
+            return reason
+        verdict = self.verdict(decoder, plan, request)
+        return verdict.wrong or (None if named else verdict.slow)
+
+    def unavailable(self, device: torch.device) -> str | None:
+        if torch.cuda.is_current_stream_capturing():
+            return "a CUDA graph is being captured around it"
+        return _unavailable(device)
+
+    def verdict(self, decoder: Any, plan: Plan, request: Request) -> Verdict:
+        """Each kind of pass has its own kernels, and so its own trial."""
+        derived, kind = _derived(plan), _kind(request)
+        key = kind, bool(request.settings)
+        with derived.lock:
+            if key not in derived.verdicts:
+                length = min(64, decoder.config.max_position_embeddings)
+                sizes = {"short": (1, length), "long": (-(-2 * GATHERS_FROM // length), length)}
+                size = sizes.get(kind, (request.batch.rows, 1))
+                try:
+                    derived.verdicts[key] = trial(partial(self._run, decoder, plan), decoder, request, *size)
+                except torch.OutOfMemoryError:
+                    return Verdict(wrong="there was no memory for its trial against the plain path")
+                except Exception as error:  # Triton needs a C compiler, a driver and enough shared memory
+                    said = str(error).strip().rpartition("\n")[2]
+                    derived.verdicts[key] = Verdict(wrong=f"it failed on this device ({type(error).__name__}: {said})")
+            return derived.verdicts[key]
+
+    def run(self, decoder: Any, request: Request) -> Result:
+        return self._run(decoder, plans.checked_plan(decoder), request)
+
+    def _run(self, decoder: Any, plan: Plan, request: Request) -> Result:
+        from hf_mod.engines.cuda.prompt import Prompt
+        from hf_mod.engines.cuda.step import Step
+
+        derived, kind, gate = _derived(plan), _kind(request), decoder.config.gate
+        with derived.lock, torch.cuda.device(plan.device) if plan.device.type == "cuda" else nullcontext():
+            x = decoder.embed(request.batch) if request.stream is None else request.stream
+            if kind in ("short", "long"):
+                return Prompt(plan, request, x, gate, gathers=kind == "long").run()
+            key = request.batch.rows, bool(request.settings), gate
+            step = derived.steps.pop(key, None)
+            if step is None:
+                with torch.inference_mode(False):  # later steps may run outside it
+                    step = Step(replace(plan, derived={}), *key)  # no cycle, so the weights are freed with the plan
+            result = step.run(request, x)
+            derived.steps[key] = step
+            if len(derived.steps) > MOST_GRAPHS:
+                del derived.steps[next(iter(derived.steps))]
+            return result
+
+    def product(self, module: nn.Module, x: Tensor) -> Tensor | None:
+        """cuBLAS reads a head at the speed of memory already."""
+        return None
+
+    def forget(self, decoder: Any) -> None:
+        plans.forget(decoder)
+
+
+def _kind(request: Request) -> str:
+    batch = request.batch
+    if batch.length == 1 and batch.past and batch.is_rectangular and batch.rows <= MOST_ROWS:
+        return f"step of {min(batch.rows, 3)}"  # one row, two, and any more have different kernels
+    return "long" if len(batch.order) >= GATHERS_FROM else "short"
+
+
+def _lacks(config: Any, request: Request) -> str | None:
+    if not len(request.batch.order):
+        return "the input is all padding"
+    if not config.keep_kv and (request.settings or request.cache is not None):
+        return "it needs the keys and values of skipped tokens (keep_kv=True)"
+    if not request.settings:
+        return None
+    if request.topk:
+        return "it has no top-k selection"
+    if request.hold is not None:
+        return "hold_budget decides on the host, token by token"
+    if config.units == ["block"]:
+        return "it routes attention and MLPs, not whole blocks"
+    if config.predictor_width or config.random_routing:
+        return "it has no predictors and no random routing"
+    return None
+
+
+@cache
+def _unavailable(device: torch.device) -> str | None:
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return "it needs an NVIDIA GPU of compute capability 8.0 or later"
+    try:
+        import triton
+    except ImportError:
+        return "Triton is not installed"
+    if tuple(map(int, triton.__version__.split(".")[:2])) < LEAST_TRITON:
+        return f"it needs Triton {'.'.join(map(str, LEAST_TRITON))} or later, not {triton.__version__}"
+    return None
+
+
+def _derived(plan: Plan) -> _Derived:
+    return plan.derived.get(CudaEngine.name) or plan.derived.setdefault(CudaEngine.name, _Derived(_unfit(plan)))
+
+
+def _unfit(plan: Plan) -> str | None:
+    matrices = [each for part in (*plan.attention, *plan.mlp) for each in part if isinstance(each, plans.Matrix)]
+    if any(matrix.is_int8 for matrix in matrices):
+        return "it has no kernels for int8 weights"
+    if any(tensor is not None and tensor.dtype != plan.dtype for matrix in matrices for tensor in matrix[:2]):
+        return "the backbone's weights are not all of one dtype"
+    if plan.shape.width > MOST_WIDTH or plan.shape.head_dim > MOST_HEAD_DIM:
+        return f"it takes widths up to {MOST_WIDTH}, and heads up to {MOST_HEAD_DIM}"
+    return None

@@ -1,0 +1,25 @@
+"""What all the kernels share: tile sizes, and launches that overlap."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+TILE = 4096  # elements for one program of a kernel that is bound by memory
+
+
+def padded(size: int, least: int = 1) -> int:
+    """Triton's tiles have sides that are powers of two."""
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+@triton.jit
+def await_inputs(OVERLAP: tl.constexpr):
+    """With `launch_pdl` (Hopper and later), a kernel starts while the one before it ends. Until it has come here, it
+    may read only what no kernel of the pass writes, and may write nothing."""
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()

@@ -1,0 +1,102 @@
+"""With routing off, the backbone's own forward pass does the work. It takes a static cache, and compiles as stock does."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, StaticCache
+
+from .cache import prepare_cache
+from .engine import Request, Result
+from .errors import MoDError
+from .outputs import MoDModelOutput
+from .plain import PlainEngine
+
+_EXTRAS = "labels", "output_routing", "trace", "output_hidden_states", "output_attentions", "output_router_logits"
+
+
+class TorchEngine(PlainEngine):
+    """The plain path. An accelerator waits for launches, so there a pass with nothing to route makes only stock's."""
+
+    def run(self, decoder: Any, request: Request) -> Result:
+        if request.batch.order.is_cuda and backbone_can_run(decoder, request):
+            return run_backbone(decoder, request)
+        return super().run(decoder, request)
+
+
+def backbone_can_run(decoder: Any, request: Request) -> bool:
+    batch, wants_more = request.batch, request.wants_states or request.wants_router_logits
+    if request.settings or request.stream is not None or decoder.training or wants_more:
+        return False
+    return batch.start is None and len(batch.order) > 0 and (request.cache is None or decoder.config.keep_kv)
+
+
+def run_backbone(decoder: Any, request: Request) -> Result:
+    batch, cache = request.batch, request.cache
+    # Without a mask or a cache, Transformers would take any gap in the positions for the start of a document.
+    masked = batch.padded or (cache is None and batch.positions is not batch.order)
+    mask, positions = batch.column_order >= 0 if masked else None, batch.unflatten(batch.positions)
+    hidden = _hidden(decoder, batch.ids, mask, positions, cache, batch.embeds, batch.token_types)
+    return Result(batch.flatten(hidden.to(batch.order.device)), dict)
+
+
+def stock_pass(
+    decoder: Any,
+    ids: Tensor | None,
+    mask: Any,
+    positions: Tensor | None,
+    cache: Cache | None,
+    embeds: Tensor | None,
+    use_cache: bool | None = None,
+    budget: float | None = None,
+    **options: Any,
+) -> MoDModelOutput | None:
+    """The output for a static cache, or under `torch.compile`, if routing is off. None leaves the pass to an engine.
+
+    No `Batch` is made, as that reads the mask on the host.
+    """
+    static, config = isinstance(cache, StaticCache), decoder.config
+    if not (static or torch.compiler.is_compiling()):
+        return None
+    routed = (config.budget if budget is None else budget) != 1
+    extras = [name for name in _EXTRAS if options.get(name) is not None and options[name] is not False]
+    if static and routed:
+        raise MoDError("A StaticCache does not work with routing. Use budget=1.0, an empty DynamicCache, or none.")
+    if static and extras:
+        raise MoDError(f"With a StaticCache the backbone runs by itself, and takes no {extras[0]}. Leave one out.")
+    if not static:
+        may_be_packed = positions is not None and positions.shape[-1] > 1
+        caches = cache is not None or (config.use_cache if use_cache is None else use_cache)
+        asks_more = extras or options.get("routing") is not None or config.output_hidden_states
+        asks_more = asks_more or getattr(config.text_config, "output_router_logits", False)
+        if routed or asks_more or decoder.training or may_be_packed or (caches and not config.keep_kv):
+            return None
+        cache = prepare_cache(config, cache) if caches else None
+    hidden = _hidden(decoder, ids, mask, positions, cache, embeds, options.get("token_type_ids"))
+    return MoDModelOutput(last_hidden_state=hidden, cache=cache)
+
+
+def _hidden(
+    decoder: Any,
+    ids: Tensor | None,
+    mask: Any,
+    positions: Tensor | None,
+    cache: Cache | None,
+    embeds: Tensor | None,
+    token_types: Tensor | None,
+) -> Tensor:
+    # Asking for states would leave Transformers' hooks on the layers, and no engine takes a hooked model.
+    options: dict[str, Any] = {"output_hidden_states": False, "output_attentions": False, "return_dict": True}
+    if decoder.family.expert_width:
+        options["output_router_logits"] = False
+    if decoder.family.learned_positions:
+        options["token_type_ids"] = token_types
+    return decoder.backbone(
+        input_ids=ids,
+        attention_mask=mask,
+        position_ids=positions,
+        cache=cache,
+        inputs_embeds=embeds,
+        use_cache=cache is not None,
+        **options,
+    ).last_hidden_state
