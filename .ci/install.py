@@ -42,7 +42,8 @@ def install(extra: str = "") -> Path:
     if not _succeeds("-m", "pip", "install", "-q", "--no-compile", "-e", f".[{extra}]" if extra else ".", quiet=False):
         sys.exit("error: pip could not install hf-mod. Its reason is above.")
     # Compile what is used, once: that is far quicker than letting pip compile everything.
-    subprocess.run([PYTHON, "-c", "import sys; sys.dont_write_bytecode = False; import hf_mod.cli"], check=True)
+    imports = "import sys; sys.dont_write_bytecode = False; import hf_mod.cli, hf_mod.finetune.training"
+    subprocess.run([PYTHON, "-c", imports], check=True)
     done.write_bytes(project)
     return PYTHON
 

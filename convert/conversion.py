@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_mod.checkpoint.arguments import Capacity, check_count
+from hf_mod.checkpoint.arguments import FEWEST_TOKENS, Capacity, check_count
 from hf_mod.checkpoint.devices import dtype_name, pick_device, pick_dtype
 from hf_mod.checkpoint.loading import load_model
 from hf_mod.checkpoint.names import Name
 from hf_mod.checkpoint.recipe import Step
 from hf_mod.checkpoint.staging import check_free, staged
 from hf_mod.checkpoint.text import (
-    FEWEST_TOKENS,
     check_text,
     find_tokenizer,
     load_tokenizer,

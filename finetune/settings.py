@@ -6,15 +6,16 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import yaml
 
-from hf_mod.checkpoint.arguments import check_amount, check_count
-from hf_mod.checkpoint.text import FEWEST_TOKENS, LOSS_ON, PACKINGS
-from hf_mod.model.configuration_mod import MoDConfig, check_routing_names
+from hf_mod.checkpoint.arguments import FEWEST_TOKENS, LOSS_ON, PACKINGS, check_amount, check_count
 from hf_mod.model.errors import MoDError, check_choice
+
+if TYPE_CHECKING:  # `--help` reads this module, so it must not import PyTorch or Transformers
+    from hf_mod.model.configuration_mod import MoDConfig
 
 STEPS = 160
 ROUTING_RATE, WARM_UP = 2.5e-4, 8
@@ -160,7 +161,7 @@ class Settings:
             return {"budget": None, "capacity": self.capacity[0] if len(self.capacity) == 1 else self.capacity}
         return {} if self.budget is None else {"budget": self.budget}
 
-    def has_original(self, config: MoDConfig) -> bool:
+    def has_original(self, config: "MoDConfig") -> bool:
         """Whether the model was made from a dense one, and not from scratch in this run or an earlier one."""
         return not (self.from_scratch or config.from_scratch)
 
@@ -204,6 +205,8 @@ def resolve(chosen: Mapping[str, Any]) -> Settings:
 
 
 def _check_start(settings: Settings) -> None:
+    from hf_mod.model.configuration_mod import check_routing_names
+
     if not settings.from_scratch:
         for name in ("preset", "routing"):
             if getattr(settings, name) is not None:

@@ -35,7 +35,14 @@ def start(log, function, *arguments, **environment):
     """Call a function in a new process, which prints to `log`. A fork server does the slow imports once for all."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["hf_mod.cli", "peft", "matplotlib.figure", "torch._dynamo", "torch.distributed.fsdp"]
+        [
+            "hf_mod.cli",
+            "hf_mod.finetune.training",
+            "peft",
+            "matplotlib.figure",
+            "torch._dynamo",
+            "torch.distributed.fsdp",
+        ]
     )
     process = context.Process(target=_child, args=(log, environment, function, arguments), daemon=True)
     process.start()

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from hf_mod.model.errors import MoDError
 
 Capacity = float | Sequence[float]  # for all routed layers, or for each
+PACKINGS, LOSS_ON = ("apart", "joined"), ("answers", "all")
+FEWEST_TOKENS = 32  # to calibrate or train on
 
 
 def check_count(name: str, value: int, least: int = 1) -> None:

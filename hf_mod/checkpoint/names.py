@@ -13,11 +13,20 @@ from hf_mod.model.errors import MoDError
 
 Name = str | os.PathLike[str]  # a folder or a Hub id
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# PyTorch has an exception class only for an accelerator's memory. The rest are RuntimeErrors, told apart by wording.
+_NO_MEMORY = re.compile(
+    r"out of memory|(can't|cannot|unable to|failed to) allocate|not enough memory|bad_alloc|calculation overflowed",
+    re.IGNORECASE,
+)
 
 
 def public_name(name: Name) -> str:
     """A Hub id as it is, and a folder without its path."""
     return Path(name).resolve().name if os.path.exists(name) or os.path.isabs(name) else str(name)
+
+
+def out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
 
 
 @contextmanager

@@ -5,14 +5,12 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
+from hf_mod.checkpoint.arguments import FEWEST_TOKENS, LOSS_ON, PACKINGS
 from hf_mod.checkpoint.names import Name, explained
 from hf_mod.data import TOKEN_LIMIT, Data, Packed, Tokens, Windows, check_data, load_tokens
 from hf_mod.model.errors import MoDError, check_choice
 from hf_mod.model.flops import CONTEXT
 from hf_mod.progress import note
-
-PACKINGS, LOSS_ON = ("apart", "joined"), ("answers", "all")
-FEWEST_TOKENS = 32  # to calibrate or train on
 
 
 def find_tokenizer(model: Name | PreTrainedModel, trust_remote_code: bool = False, **access: Any) -> Any:

@@ -1,17 +1,19 @@
-"""The `hf-mod` command. Each verb is a thin shell over the function of the same name."""
+"""The `hf-mod` command. Each verb is a thin shell over the function of the same name.
 
+So that `--help` and a mistyped flag answer at once, a verb imports that function only when it runs.
+"""
+
+import functools
 import signal
 import sys
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
-import torch
-import transformers
 import typer
-from safetensors import SafetensorError
 
 from hf_mod.cli import bench, convert, evaluate, finetune, generate, push, routes
-from hf_mod.model.errors import MoDError
+from hf_mod.cli.failures import describe
+from hf_mod.escaping import inert
 
 app = typer.Typer(
     help="Mixture-of-Depths for Hugging Face Transformers.",
@@ -21,40 +23,52 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("convert")(convert.command)
-app.command("finetune")(finetune.command)
-app.command("eval")(evaluate.command)
-app.command("bench")(bench.command)
-app.command("generate")(generate.command)
-app.command("routes")(routes.command)
-app.command("push")(push.command)
 
 
-def _fail(message: object, status: int = 1) -> NoReturn:
-    print(f"error: {' '.join(str(message).split())}", file=sys.stderr)
+def _add(name: str, command: Callable[..., None]) -> None:
+    @app.command(name)
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        import transformers
+
+        from hf_mod import registration  # noqa: F401
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        command(**arguments)
+
+
+_add("convert", convert.command)
+_add("finetune", finetune.command)
+_add("eval", evaluate.command)
+_add("bench", bench.command)
+_add("generate", generate.command)
+_add("routes", routes.command)
+_add("push", push.command)
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    print(f"error: {inert(' '.join(message.split()))}", file=sys.stderr)
     sys.exit(status)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that partial output is removed
+    # These signals unwind as Ctrl-C does, so that partial output is removed. Under nohup, SIGHUP stays ignored.
+    ending = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGHUP") and signal.getsignal(s) != signal.SIG_IGN]
+    previous = {each: signal.signal(each, signal.default_int_handler) for each in ending}
     try:
         status = app(arguments, prog_name="hf-mod", standalone_mode=False)
-    except MoDError as error:
-        _fail(error)
-    except (OSError, SafetensorError) as error:
-        _fail(error)
-    except torch.OutOfMemoryError:
-        _fail("The device ran out of memory. Try --dtype bfloat16, or a smaller size.")
     except Exception as error:
         if not hasattr(error, "format_message"):  # Typer's usage errors, whose class it keeps private
-            raise
+            if (message := describe(error)) is None:
+                raise
+            _fail(message)
         if type(error).__name__ == "NoArgsIsHelpError":
             print(error.format_message())
             sys.exit(2)
         _fail(f"{error.format_message()} See --help.", 2)
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for each, handler in previous.items():
+            signal.signal(each, handler)
     if status:
         _fail("Interrupted.", status)

@@ -1,11 +1,9 @@
-import json
 from typing import Annotated, Any
 
 from typer import Option
 
-from hf_mod.bench import bench
 from hf_mod.cli import options
-from hf_mod.cli.tables import megabytes, show
+from hf_mod.cli.tables import megabytes, say, show, show_json
 
 
 def _range(figure: dict[str, float], form: str, unit: str = "", gap: str = "\n") -> str:
@@ -43,10 +41,10 @@ def _show(figures: dict[str, Any]) -> None:
     )
     ours = [f"budget {budget} {figures['quantize'] or ''}".strip() for budget in ("1.0", f"{figures['budget']:g}")]
     show(title.format(**figures), ["", *(side.replace("_", "\n") for side in stock), *ours], rows)
-    print(f"hf-mod ran on {options.engine_used(figures)}.")
+    say(f"hf-mod ran on {options.engine_used(figures)}.")
     if "memory_ms" in figures["decode"]:
         limit = _range(figures["decode"]["memory_ms"], ".1f", " ms", " ")
-        print(f"The memory limit, which is the time to read the weights once, is {limit}.")
+        say(f"The memory limit, which is the time to read the weights once, is {limit}.")
 
 
 def command(
@@ -68,6 +66,8 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Time prefill and decode against the stock dense model, on --data or else on Python's documentation."""
+    from hf_mod.bench import bench
+
     figures = bench(
         model,
         data,
@@ -86,6 +86,6 @@ def command(
         stock_float32=stock_float32,
     )
     if as_json:
-        print(json.dumps(figures, indent=2))
+        show_json(figures)
     else:
         _show(figures)

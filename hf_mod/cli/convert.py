@@ -5,7 +5,6 @@ from typer import Argument, Option
 from hf_mod.cli import options, push
 from hf_mod.cli.allocator import reuse_freed_memory
 from hf_mod.cli.tables import show_last_step
-from hf_mod.convert import convert
 
 
 def command(
@@ -31,6 +30,8 @@ def command(
     revision: push.Revision = None,
 ) -> None:
     """Give a dense model routers. They are calibrated on --data, or else on text that the model samples."""
+    from hf_mod.convert import convert
+
     if calibrate:
         reuse_freed_memory()
     convert(

@@ -1,13 +1,10 @@
-import json
 from typing import Annotated
 
 from typer import Option
 
 from hf_mod.cli import options
 from hf_mod.cli.allocator import reuse_freed_memory
-from hf_mod.cli.tables import show_quality
-from hf_mod.evaluate import evaluate
-from hf_mod.model_cards import record_evaluation
+from hf_mod.cli.tables import show_json, show_quality
 
 
 def command(
@@ -30,6 +27,9 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Measure quality and cost under causal routing, beside the dense model."""
+    from hf_mod.evaluate import evaluate
+    from hf_mod.model_cards import record_evaluation
+
     reuse_freed_memory()
     figures = (record_evaluation if record else evaluate)(
         model,
@@ -49,6 +49,6 @@ def command(
         quantize=quantize,
     )
     if as_json:
-        print(json.dumps(figures, indent=2))
+        show_json(figures)
     else:
         show_quality(figures["data"], figures)

@@ -8,7 +8,6 @@ from typer import Argument, Option
 from hf_mod.cli import options, push
 from hf_mod.cli.allocator import reuse_freed_memory
 from hf_mod.cli.tables import show_last_step
-from hf_mod.finetune import finetune
 from hf_mod.finetune.settings import ABOUT, Settings, flag
 
 
@@ -54,6 +53,8 @@ def command(
     With --from-scratch, train a fresh model on the text instead. The defaults are then --train all, --lm-weight 1,
     a longer warm-up, and rates that suit the model's width.
     """
+    from hf_mod.finetune import finetune
+
     reuse_freed_memory()
     given = {name: None if value in ((), []) else value for name, value in settings.items()}
     given |= {"capacity": options.capacity(given["capacity"]), "routing": options.routing(given["routing"])}

@@ -3,7 +3,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from hf_mod.cli import options
-from hf_mod.generate import generate
 from hf_mod.progress import note
 
 
@@ -24,6 +23,8 @@ def command(
     seed: options.Seed = 0,
 ) -> None:
     """Continue a prompt, or answer it if the model is a chat model."""
+    from hf_mod.generate import generate
+
     result = generate(
         model,
         prompt,

@@ -3,7 +3,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from hf_mod.cli import options
-from hf_mod.hub import push
+from hf_mod.cli.tables import say
 
 PushToHub = Annotated[str | None, Option(metavar="REPO_ID", help="Push the result to this repo on the Hub.")]
 Private = Annotated[bool, Option("--private", help="Create the repo private, and refuse one that is public.")]
@@ -17,4 +17,6 @@ def command(
     revision: Revision = None,
 ) -> None:
     """Upload a converted model to the Hub, with its tokenizer, code and card."""
-    print(push(model, repo_id, private=private, revision=revision).commit_url)
+    from hf_mod.hub import push
+
+    say(push(model, repo_id, private=private, revision=revision).commit_url)

@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from hf_mod.cli import options
+from hf_mod.cli.tables import say
 from hf_mod.model.errors import MoDError
-from hf_mod.routes import routes
 
 
 def command(
@@ -23,6 +23,8 @@ def command(
     engine: options.Engine = "auto",
 ) -> None:
     """Show which layers each token of a text runs, as a web page or in the terminal."""
+    from hf_mod.routes import routes
+
     is_file = os.path.isfile(text)
     if not is_file and re.fullmatch(r"\S+\.(txt|md)", text):
         raise MoDError(f"There is no file {text}. Give a file that exists, or the text itself.")
@@ -37,4 +39,4 @@ def command(
         engine=engine,
     )
     if out is not None:
-        print(f"Wrote {out}. Open it in a browser.")
+        say(f"Wrote {out}. Open it in a browser.")

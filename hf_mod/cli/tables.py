@@ -1,5 +1,6 @@
 """Results as tables, on standard output."""
 
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -7,16 +8,25 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from hf_mod.checkpoint.recipe import read_steps
+from hf_mod.escaping import inert
+
+
+def say(line: str) -> None:
+    print(inert(line))
+
+
+def show_json(figures: object) -> None:
+    """JSON has no NaN or infinity, so such a figure becomes null."""
+    print(json.dumps(json.loads(json.dumps(figures), parse_constant=lambda name: None), indent=2))
 
 
 def show(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD)
     for index, heading in enumerate(headings):
-        table.add_column(heading, justify="right" if index else "left")
+        table.add_column(inert(heading, keep="\n"), justify="right" if index else "left")
     for row in rows:
-        table.add_row(*row)
-    print(title)
+        table.add_row(*(inert(cell, keep="\n") for cell in row))
+    say(title)
     Console(markup=False, highlight=False, emoji=False).print(table)
 
 
@@ -75,18 +85,20 @@ def show_prediction(figures: dict[str, Any]) -> None:
 
 def show_last_step(out: str) -> None:
     """What `convert` or `finetune` has just done."""
+    from hf_mod.checkpoint.recipe import read_steps
+
     step = read_steps(out)[-1]
     if step.results is None:
-        print("Not calibrated: it runs at budget 1.0 until `hf-mod finetune --budget B` has taught it.")
+        say("Not calibrated: it runs at budget 1.0 until `hf-mod finetune --budget B` has taught it.")
     else:
         part = "held-out windows" if step.results["held_out"] else "windows that were also fitted on"
         show_quality(f"{part} of {step.data}", step.results, step.checks.get("before"))
     if step.settings.get("from_scratch"):
-        print(f"Trained from scratch on {step.settings['tokens']:,} tokens, with {step.settings['flops']:.3g} FLOPs.")
+        say(f"Trained from scratch on {step.settings['tokens']:,} tokens, with {step.settings['flops']:.3g} FLOPs.")
     elif step.checks.get("backbone_trained"):
-        print("The backbone has been trained, so budget 1.0 is no longer the original model.")
+        say("The backbone has been trained, so budget 1.0 is no longer the original model.")
     else:
-        print(f"All {step.checks['identical_tensors']} backbone tensors are identical to the source's.")
+        say(f"All {step.checks['identical_tensors']} backbone tensors are identical to the source's.")
     if "logit_difference" in step.checks:
-        print(f"At budget 1.0 the logits are within {step.checks['logit_difference']:.0e} of the source's.")
-    print(f"Wrote {out} in {step.seconds:.0f} s.")
+        say(f"At budget 1.0 the logits are within {step.checks['logit_difference']:.0e} of the source's.")
+    say(f"Wrote {out} in {step.seconds:.0f} s.")

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ._text import inert
+from hf_mod.escaping import inert
 
 SHADES = [f"black on color({colour})" for colour in (230, 194, 159, 117, 75, 33)]  # shallow to deep
 RAN, SKIPPED, ALWAYS = "#", ".", "="

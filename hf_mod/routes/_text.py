@@ -5,17 +5,10 @@ from typing import Any
 
 import regex
 
+from hf_mod.escaping import inert
 from hf_mod.model.errors import MoDError
 
 from ._kinds import OTHER, Token, Words
-
-# Controls, line separators, and the marks that change the direction of whatever follows them.
-_ACTIVE = regex.compile(r"[\p{Cc}\p{Zl}\p{Zp}\u202a-\u202e\u2066-\u2069]")
-
-
-def inert(text: str, keep: str = "") -> str:
-    """The text with its control characters spelt out, as in `\\x1b`, except for those in `keep`."""
-    return _ACTIVE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
 def split(text: str, tokenizer: Any, limit: int) -> tuple[list[Token], list[str]]:
