@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from hf_mod.checkpoint.arguments import Capacity, check_count
 from hf_mod.checkpoint.configs import routed_config
@@ -80,38 +80,39 @@ def bench(
         raise MoDError(f"The prompt and the new tokens come to {length}, and this model reads {limit}. Use fewer.")
     passages = load_passages(data, column, load_tokenizer(model, tokenizer), config, length, (runs + 1) * batch_size)
 
-    with routed_model(model, budget, device, dtype, hold_budget, capacity, engine) as loaded:
-        ours = loaded if quantize is None else quantized(loaded, quantize)
-        models = {"stock": stock_twin(loaded), "dense": ours, "routed": ours}
-        if stock_float32 and ours.device.type == "cpu" and loaded.dtype != torch.float32:
-            models["stock_float32"] = copy.deepcopy(models["stock"]).float()
-        sides = {name: side(each, prompt_tokens, dense=name == "dense") for name, each in models.items()}
-        warm_up, *timed = passages.to(ours.device).split(batch_size)
-        for time_passage in sides.values():
-            time_passage(warm_up[:, : prompt_tokens + 4])
-        if ours.device.type == "cpu":
-            sides["memory"] = partial(memory_limit, ours)
-        samples = take_turns(sides, timed)
-        passes = Trace()
-        passes.passes = [each for name in ("routed", "dense") for run in samples[name] for each in run["trace"].passes]
-        return {
-            **{phase: summarise(samples, phase, ours) for phase in PHASES},
-            "cache_bytes": {name: int(statistics.mean(run["cache_bytes"] for run in samples[name])) for name in models},
-            **_memory(models, sides, timed[0][:, : prompt_tokens + MEMORY_STEPS]),
-            "routing_weight_bytes": weight_bytes(ours.model.routes),
-            "engine": passes.engine,
-            "fallback": passes.fallback,
-            "budget": ours.config.target_budget(ours.config.budget),
-            "data": "Python's documentation" if data is None else describe_data(data),
-            "prompt_tokens": prompt_tokens,
-            "new_tokens": new_tokens,
-            "batch_size": batch_size,
-            "runs": runs,
-            "device": ours.device.type,
-            "dtype": dtype_name(ours.dtype),
-            "quantize": quantize,
-            "threads": torch.get_num_threads(),
-        }
+    loaded = routed_model(model, budget, device, dtype, hold_budget, capacity, engine)
+    loaded.generation_config = GenerationConfig()  # the checkpoint's own could ask for beams, or for another cache
+    ours = loaded if quantize is None else quantized(loaded, quantize)
+    models = {"stock": stock_twin(loaded), "dense": ours, "routed": ours}
+    if stock_float32 and ours.device.type == "cpu" and loaded.dtype != torch.float32:
+        models["stock_float32"] = copy.deepcopy(models["stock"]).float()
+    sides = {name: side(each, prompt_tokens, dense=name == "dense") for name, each in models.items()}
+    warm_up, *timed = passages.to(ours.device).split(batch_size)
+    for time_passage in sides.values():
+        time_passage(warm_up[:, : prompt_tokens + 4])
+    if ours.device.type == "cpu":
+        sides["memory"] = partial(memory_limit, ours)
+    samples = take_turns(sides, timed)
+    passes = Trace()
+    passes.passes = [each for name in ("routed", "dense") for run in samples[name] for each in run["trace"].passes]
+    return {
+        **{phase: summarise(samples, phase, ours) for phase in PHASES},
+        "cache_bytes": {name: int(statistics.mean(run["cache_bytes"] for run in samples[name])) for name in models},
+        **_memory(models, sides, timed[0][:, : prompt_tokens + MEMORY_STEPS]),
+        "routing_weight_bytes": weight_bytes(ours.model.routes),
+        "engine": passes.engine,
+        "fallback": passes.fallback,
+        "budget": ours.config.target_budget(ours.config.budget),
+        "data": "Python's documentation" if data is None else describe_data(data),
+        "prompt_tokens": prompt_tokens,
+        "new_tokens": new_tokens,
+        "batch_size": batch_size,
+        "runs": runs,
+        "device": ours.device.type,
+        "dtype": dtype_name(ours.dtype),
+        "quantize": quantize,
+        "threads": torch.get_num_threads(),
+    }
 
 
 def side(model: PreTrainedModel, prompt_tokens: int, dense: bool = False) -> Side:

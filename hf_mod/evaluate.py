@@ -65,14 +65,14 @@ def evaluate(
     length = window_length(config, length)
     text = load_examples(data, column, load_tokenizer(model, tokenizer), config, length, packing, loss_on)
     chosen = [text[index] for index in even_places(len(text), windows)]
-    with routed_model(model, budget, device, dtype, hold_budget, capacity, engine) as routed:
-        exact = engine_for(routed, routed.model.engine) == "cpu"  # then the reference needs float32's accuracy too
-        dense = None if found is None else load_model(found, routed.device, torch.float32 if exact else routed.dtype)
-        if quantize is not None:
-            dense, routed = routed if dense is None and not config.from_scratch else dense, quantized(routed, quantize)
-        if reference is None and isinstance(dense, MoDForCausalLM):  # an adapter's base, or the unquantised model
-            dense.set_budget(1.0)
-        figures = measure(routed, chosen, dense)
+    routed = routed_model(model, budget, device, dtype, hold_budget, capacity, engine)
+    exact = engine_for(routed, routed.model.engine) == "cpu"  # then the reference needs float32's accuracy too
+    dense = None if found is None else load_model(found, routed.device, torch.float32 if exact else routed.dtype)
+    if quantize is not None:
+        dense, routed = routed if dense is None and not config.from_scratch else dense, quantized(routed, quantize)
+    if reference is None and isinstance(dense, MoDForCausalLM):  # an adapter's base, or the unquantised model
+        dense.set_budget(1.0)
+    figures = measure(routed, chosen, dense)
     name = None if found is None else public_name(found)
     figures |= {"data": describe_data(data), "packing": packing, "loss_on": loss_on}
     return figures | {"reference": name, "quantize": quantize}

@@ -1,9 +1,11 @@
 """Continuing a prompt with a routed model."""
 
+from functools import partial
 from typing import Any
 
 import torch
-from transformers import TextStreamer
+from torch import Tensor
+from transformers import StopStringCriteria, TextStreamer
 
 from hf_mod.checkpoint.arguments import Capacity, check_count
 from hf_mod.checkpoint.configs import routed_config
@@ -16,6 +18,14 @@ from hf_mod.model.trace import Trace
 from hf_mod.quantize import check_method, quantized
 
 __all__ = ["generate"]
+
+# A checkpoint's generation settings shape the text, but for these, which choose another loop, cache or kind of result.
+_NOT_INHERITED = (
+    *("num_beams", "num_beam_groups", "num_return_sequences", "penalty_alpha", "dola_layers", "guidance_scale"),
+    *("constraints", "force_words_ids", "prompt_lookup_num_tokens", "assistant_early_exit", "token_healing"),
+    *("cache_implementation", "cache_config", "compile_config", "prefill_chunk_size", "return_dict_in_generate"),
+    *("output_scores", "output_logits", "output_attentions", "output_hidden_states"),
+)
 
 
 def generate(
@@ -41,7 +51,8 @@ def generate(
     that ran them, and as "fallback" the reason if "auto" had to take the plain path.
 
     A `temperature` of 0 is greedy. `chat` puts the prompt in the tokenizer's chat template; by default, if it has one.
-    `stream` prints the text as it comes.
+    `stream` prints the text as it comes. Neither a model in memory nor PyTorch's random state is changed, so threads
+    can share one model.
     """
     check_count("--max-new-tokens", max_new_tokens)
     check_method(quantize)
@@ -66,20 +77,23 @@ def generate(
             f"{config.max_position_embeddings} that this model reads. Shorten it, or lower --max-new-tokens."
         )
 
-    options: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    routed = routed_model(model, budget, device, dtype, hold_budget, capacity, engine)
+    routed = routed if quantize is None else quantized(routed, quantize)
+    for name in _NOT_INHERITED:
+        setattr(routed.generation_config, name, None)
+    ids, trace = ids.to(routed.device), Trace()
+    streamer = TextStreamer(tokenizer, skip_prompt=chat, skip_special_tokens=True) if stream else None
+    options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "pad_token_id": tokenizer.eos_token_id}
+    options |= {"do_sample": bool(temperature), "use_cache": True, "streamer": streamer}
+    if stops := routed.generation_config.stop_strings:
+        options |= {"stop_strings": None, "stopping_criteria": [StopStringCriteria(tokenizer, stops)]}
+    if temperature:
+        generator = torch.Generator(routed.device).manual_seed(seed)
+        options |= {"temperature": temperature, "custom_generate": partial(_sample, generator, streamer)}
     if repetition_penalty is not None:
         options["repetition_penalty"] = repetition_penalty
-    if stream:
-        options["streamer"] = TextStreamer(tokenizer, skip_prompt=chat, skip_special_tokens=True)
-    trace = Trace()
-    opened = routed_model(model, budget, device, dtype, hold_budget, capacity, engine)
-    with opened as routed, torch.no_grad(), torch.random.fork_rng():
-        routed = routed if quantize is None else quantized(routed, quantize)
-        torch.manual_seed(seed)
-        ids = ids.to(routed.device)
-        options |= {"max_new_tokens": max_new_tokens, "pad_token_id": tokenizer.eos_token_id}
-        whole = routed.generate(ids, attention_mask=torch.ones_like(ids), trace=trace, **options)
-        reports = trace.reports()
+    whole = routed.generate(ids, attention_mask=torch.ones_like(ids), trace=trace, **options)
+    reports = trace.reports()
     new = whole[0, ids.shape[1] :]
     return {
         "text": tokenizer.decode(new, skip_special_tokens=True),
@@ -88,3 +102,14 @@ def generate(
         "engine": trace.engine,
         "fallback": trace.fallback,
     }
+
+
+def _sample(generator: torch.Generator, streamer: Any, model: MoDForCausalLM, ids: Tensor, /, **options: Any) -> Tensor:
+    """Transformers' loop draws from the global generator. Here the last logits processor draws, and the loop obeys."""
+
+    def draw(ids: Tensor, scores: Tensor) -> Tensor:
+        return scores.scatter(1, torch.multinomial(scores.softmax(-1), 1, generator=generator), torch.inf)
+
+    options["logits_processor"].append(draw)
+    options["generation_config"].do_sample = False
+    return model._sample(ids, streamer=streamer, **options)

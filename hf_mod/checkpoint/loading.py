@@ -1,7 +1,5 @@
 """Opening the models that commands are given, with errors that say what is wrong."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +9,7 @@ from hf_mod.checkpoint.arguments import Capacity
 from hf_mod.checkpoint.configs import adapter_base
 from hf_mod.checkpoint.devices import pick_device, pick_dtype
 from hf_mod.checkpoint.names import Name, explained
+from hf_mod.checkpoint.views import view_of
 from hf_mod.model.choice import check_engine, choose
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
@@ -54,7 +53,6 @@ def engine_for(model: MoDForCausalLM, engine: str) -> str:
     return choose(engine, decoder, make_request(decoder, batch, None)).engine.name
 
 
-@contextmanager
 def routed_model(
     model: Name | MoDForCausalLM,
     budget: float | None,
@@ -63,24 +61,22 @@ def routed_model(
     hold_budget: bool | None = None,
     capacity: Capacity | None = None,
     engine: str | None = None,
-) -> Iterator[Any]:
-    """The model in `eval()` at this budget, on this engine. One that is in memory already is left as it was found."""
+) -> Any:
+    """The model in `eval()` at this budget, on this engine. Of one in memory it is a view, free to change."""
     if isinstance(model, MoDForCausalLM) and (device is not None or dtype is not None):
         raise MoDError("device and dtype apply when a model is loaded. Move one that is in memory with .to().")
     if engine is not None:
         check_engine(engine)
-    routed = model if isinstance(model, MoDForCausalLM) else _load_for_inference(model, device, dtype, engine or "auto")
-    own_engine = routed.model.engine
-    was_training, own = routed.training, (routed.config.budget, routed.config.hold_budget, routed.config.capacity)
-    try:
-        routed.set_engine(engine or own_engine)
-        if budget is not None:
-            routed.set_budget(budget)
-        if capacity is not None:
-            routed.set_capacity(capacity)
-        if hold_budget is not None:
-            routed.config.hold_budget = hold_budget
-        yield routed.eval()
-    finally:
-        routed.train(was_training).set_engine(own_engine)
-        routed.config.budget, routed.config.hold_budget, routed.config.capacity = own
+    if isinstance(model, MoDForCausalLM):
+        routed = view_of(model)
+    else:
+        routed = _load_for_inference(model, device, dtype, engine or "auto").eval()
+    if engine is not None:
+        routed.set_engine(engine)
+    if budget is not None:
+        routed.set_budget(budget)
+    if capacity is not None:
+        routed.set_capacity(capacity)
+    if hold_budget is not None:
+        routed.config.hold_budget = hold_budget
+    return routed

@@ -3,6 +3,7 @@
 A plan holds no module and no copy. So a change in place takes effect at once, and `Watch` notices the rest.
 """
 
+import threading
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -243,11 +244,13 @@ def _lower(decoder: Any) -> Plan:
     return Plan(shape, attention, mlp, routing, final_norm, decoder.family.norm, layers[0].epsilon, dtype, device)
 
 
+# By backbone, so that views of a model share its plan.
 _plans: WeakKeyDictionary[nn.Module, tuple[Watch, Plan | str]] = WeakKeyDictionary()
+_planning = threading.Lock()
 
 
-def forget(decoder: nn.Module) -> None:
-    _plans.pop(decoder, None)
+def forget(decoder: Any) -> None:
+    _plans.pop(decoder.backbone, None)
 
 
 def interception(device: torch.device) -> str | None:
@@ -278,24 +281,25 @@ def plan_for(decoder: Any, request: Request, device_type: str) -> Plan | str:
         return "it keeps no hidden states or router logits"
     family, backbone = decoder.family, decoder.backbone
     roots = [getattr(backbone, family.layers), getattr(backbone, family.final_norm), decoder.routes]
-    watch, plan = _plans.get(decoder, (None, ""))
-    if watch is None or watch.changed(roots):
-        watch, plan = Watch(roots, with_dropout=roots[0]), ""
-        _plans[decoder] = watch, plan
-    if reason := watch.interception():
-        return reason
-    if not plan:
-        try:
-            with torch.inference_mode(False):
-                plan = _lower(decoder)
-        except UnsupportedError as error:
-            plan = str(error)
-        _plans[decoder] = watch, plan
+    with _planning:
+        watch, plan = _plans.get(backbone, (None, ""))
+        if watch is None or watch.changed(roots):
+            watch, plan = Watch(roots, with_dropout=roots[0]), ""
+            _plans[backbone] = watch, plan
+        if reason := watch.interception():
+            return reason
+        if not plan:
+            try:
+                with torch.inference_mode(False):
+                    plan = _lower(decoder)
+            except UnsupportedError as error:
+                plan = str(error)
+            _plans[backbone] = watch, plan
     return f"the weights are on {plan.device}" if isinstance(plan, Plan) and plan.device != device else plan
 
 
-def checked_plan(decoder: nn.Module) -> Plan:
+def checked_plan(decoder: Any) -> Plan:
     """The plan that `plan_for` has just given, without looking at the modules again."""
-    plan = _plans[decoder][1]
+    plan = _plans[decoder.backbone][1]
     assert isinstance(plan, Plan)
     return plan

@@ -58,26 +58,26 @@ def routes(
     ids = [token.id for token in tokens]
     check_vocabulary(max(ids), config)
 
-    with routed_model(model, budget, device, dtype, hold_budget, engine=engine) as routed:
-        own, stops = slider_stops(routed)
-        if out is None:
-            stops = [stop for stop in stops if stop in (own, Stop(1.0))]
-        passes = [run_pass(routed, ids, stop) for stop in track(stops, "Forward passes", show=out is not None)]
-        view = {
-            "model": public_name(routed.name_or_path) if routed.name_or_path else config.text_config.model_type,
-            "dtype": dtype_name(routed.get_input_embeddings().weight.dtype),
-            "layers": config.num_hidden_layers,
-            "keeps_kv": config.keep_kv,
-            "holds_budget": routed.config.hold_budget,
-            "has_bypass": config.bypass_rank > 0,
-            "scorer": config.causal,
-            "columns": columns(config),
-            "pieces": pieces,
-            "tokens": [{"label": token.label, "piece": token.piece, "kind": token.kind} for token in tokens],
-            "rule": RULE,
-            "start": stops.index(own),
-            "stops": [result | summarise(tokens, result) for result in passes],  # the last has routing off
-        }
+    routed = routed_model(model, budget, device, dtype, hold_budget, engine=engine)
+    own, stops = slider_stops(routed)
+    if out is None:
+        stops = [stop for stop in stops if stop in (own, Stop(1.0))]
+    passes = [run_pass(routed, ids, stop) for stop in track(stops, "Forward passes", show=out is not None)]
+    view = {
+        "model": public_name(routed.name_or_path) if routed.name_or_path else config.text_config.model_type,
+        "dtype": dtype_name(routed.get_input_embeddings().weight.dtype),
+        "layers": config.num_hidden_layers,
+        "keeps_kv": config.keep_kv,
+        "holds_budget": routed.config.hold_budget,
+        "has_bypass": config.bypass_rank > 0,
+        "scorer": config.causal,
+        "columns": columns(config),
+        "pieces": pieces,
+        "tokens": [{"label": token.label, "piece": token.piece, "kind": token.kind} for token in tokens],
+        "rule": RULE,
+        "start": stops.index(own),
+        "stops": [result | summarise(tokens, result) for result in passes],  # the last has routing off
+    }
     if out is None:
         print_view(view)
     else:
