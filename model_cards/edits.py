@@ -11,20 +11,34 @@ from contextlib import suppress
 from difflib import SequenceMatcher
 from typing import Any
 
-from huggingface_hub import CardData, RepoCard
+import yaml
+from huggingface_hub import CardData
+from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 MARKER = "<!-- hf-mod tells your edits from its own text by this line. Keep it. {}:{} -->"
 _MARKER = re.compile(r"^<!-- hf-mod tells .* ([0-9a-f]*):([0-9a-f]*) -->[ \t]*$\n?", re.MULTILINE)
 DIGITS = 4
 
 
+class _HubLoader(yaml.SafeLoader):
+    """The Hub reads YAML 1.2. In PyYAML's 1.1, Norwegian's `no` is false, and `12:30` is 750."""
+
+    yaml_implicit_resolvers = {
+        first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith((":bool", ":int"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+_HubLoader.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile("(true|True|TRUE|false|False|FALSE)$"), "tTfF")
+_HubLoader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile("[-+]?(0|[1-9][0-9]*)$"), "-+0123456789")
+
+
 def split_card(card: str) -> tuple[dict[str, Any], str]:
     """The metadata and the text. Metadata that cannot be parsed counts as text, so that it is not lost."""
     card = card.replace("\r\n", "\n")
-    if card.lstrip().startswith("---"):
-        with suppress(Exception):  # YAML's errors have no common base with the library's own
-            parsed = RepoCard(card)  # unlike `ModelCard`, it leaves a model-index as it is
-            return parsed.data.to_dict(), parsed.text
+    if block := REGEX_YAML_BLOCK.search(card):
+        with suppress(yaml.YAMLError, ValueError, TypeError, RecursionError):
+            return CardData(**(yaml.load(block[2], _HubLoader) or {})).to_dict(), card[block.end() :]
     return {}, card
 
 

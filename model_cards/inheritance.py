@@ -36,7 +36,7 @@ class Parent:
             return Path(hf_hub_download(self.name, name, local_files_only=not asking, **self.access))
         except RemoteEntryNotFoundError:
             return None
-        except (HTTPError, OSError, ValueError) as error:
+        except (HTTPError, OSError, ValueError, RuntimeError) as error:  # the last is from Xet storage
             # A mirror answers a plain 404 for a missing file, which the client reports as a failed connection.
             absent = getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404
             if asking and not absent:

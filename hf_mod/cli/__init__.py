@@ -34,7 +34,8 @@ def _add(name: str, command: Callable[..., None]) -> None:
         from hf_mod import registration  # noqa: F401
 
         transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
+        # Its `disable_progress_bar` would also turn off the Hub's bars, for downloads and uploads.
+        transformers.logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
         command(**arguments)
 
 

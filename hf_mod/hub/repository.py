@@ -1,23 +1,27 @@
 """A repo to write to: the right to do so, the commit, and the Hub's errors as one line."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, HTTPError
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.errors import BadRequestError, HFValidationError
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, validate_repo_id
 
 from hf_mod.hub.contents import stale_files
+from hf_mod.hub.failures import ERRORS, RATE_LIMIT, Failure, read_failure
 from hf_mod.model.errors import MoDError
 from hf_mod.model_cards.inheritance import CARD, read_card
 from hf_mod.progress import note
 
 T = TypeVar("T")
 
-WAITS = 1, 4  # seconds before each new try, for the requests that the client does not repeat by itself
+WAITS = 1, 4, 15  # seconds before each new try, unless the Hub says how long to wait
+UNSTATED_WAIT, LONGEST_WAIT = 60, 3600  # for a rate limit
 
 
 class Repository:
@@ -73,12 +77,15 @@ class Repository:
         api = self._api
         where: dict[str, Any] = {"repo_id": self.id, "revision": self.revision}
 
-        def commit() -> CommitInfo:
+        def as_it_stands() -> tuple[list[str], str]:
             old = api.list_repo_files(**where)
-            theirs = read_card(Path(api.hf_hub_download(filename=CARD, **where))) if CARD in old else ""
+            return old, card(read_card(Path(api.hf_hub_download(filename=CARD, **where))) if CARD in old else "")
+
+        def commit() -> CommitInfo:
+            old, merged = as_it_stands()  # once more, so that an edit made during a long upload is seen
             deletions = [CommitOperationDelete(name) for name in stale_files(old, files)]
             return api.create_commit(
-                operations=[*additions, CommitOperationAdd(CARD, card(theirs).encode()), *deletions],
+                operations=[*additions, CommitOperationAdd(CARD, merged.encode()), *deletions],
                 commit_message=message,
                 commit_description=description,
                 create_pr=self.create_pr,
@@ -86,10 +93,33 @@ class Repository:
             )
 
         with self._explained(retry):
+            _retried(lambda: self._validate(as_it_stands()[1]))
             additions = [CommitOperationAdd(name, content) for name, content in files.items()]
-            # The weights go first, so that an edit made to the card during a long upload is seen.
-            api.preupload_lfs_files(additions=additions, create_pr=self.create_pr, free_memory=False, **where)
+            _retried(lambda: self._upload(additions))
             return _retried(commit)
+
+    def _ask(self, method: str, path: str, **request: Any) -> None:
+        headers = build_hf_headers(token=self._token, library_name="hf-mod")
+        url = f"{self._api.endpoint}/api/{path}"
+        hf_raise_for_status(get_session().request(method, url, headers=headers, **request))
+
+    def _validate(self, card: str) -> None:
+        try:
+            self._ask("POST", "validate-yaml", json={"content": card, "repoType": "model"})
+        except BadRequestError as error:
+            reason = read_failure(error).message.rstrip(".")
+            raise ValueError(f"the Hub refuses the metadata in {CARD}: {reason}. Correct it there") from None
+
+    def _upload(self, additions: list[CommitOperationAdd]) -> None:
+        try:
+            self._api.preupload_lfs_files(
+                self.id, additions, revision=self.revision, create_pr=self.create_pr, free_memory=False
+            )
+        except ConnectionError as error:
+            if "/xet-write-token/" in str(error):  # Xet has dropped the Hub's reason, and how long to wait
+                path = f"models/{self.id}/xet-write-token/{quote(self.revision or 'main', safe='')}"
+                self._ask("GET", path, params={"create_pr": 1} if self.create_pr else {})
+            raise
 
     @contextmanager
     def _explained(self, advice: str = "") -> Iterator[None]:
@@ -97,30 +127,33 @@ class Repository:
             yield
         except MoDError:
             raise
-        except (HTTPError, OSError, ValueError, RuntimeError) as error:  # the last is from Xet storage
-            status = _status(error)
-            if status == 401:
-                problem = "The Hub refused the token (401). Run `hf auth login`, or correct HF_TOKEN."
-            elif status == 403:
-                problem = f"The token may not write to {self.id} (403). Check the owner's name and the token's rights."
-            else:
-                detail = getattr(error, "server_message", None) or str(error) or type(error).__name__
-                detail = " ".join(detail.replace(self._token, "***").split()).rstrip(".")
-                problem = f"Pushing to {self.id} failed{f' ({status})' if status else ''}: {detail}."
-            raise MoDError(f"{problem} {advice}".rstrip()) from None  # the cause could show the token
+        except ERRORS as error:
+            failure = read_failure(error)
+            status = f" ({failure.status})" if failure.status else ""
+            reason = " ".join(failure.message.replace(self._token, "***").split()).rstrip(".")
+            sentences = f"Pushing to {self.id} failed{status}: {reason}.", _remedy(failure), advice
+            raise MoDError(" ".join(filter(None, sentences))) from None  # the cause could show the token
 
 
-def _status(error: Exception) -> int | None:
-    return error.response.status_code if isinstance(error, HfHubHTTPError) else None
+def _remedy(failure: Failure) -> str:
+    if failure.status == 401:
+        return "Run `hf auth login`, or correct HF_TOKEN."
+    if failure.status == 403 and failure.message.startswith("Forbidden"):  # the Hub has given no reason
+        return "Check the owner's name, the token's rights and the storage quota."
+    return f"The Hub asks to wait {math.ceil(failure.wait / 60)} min." if failure.passing and failure.wait else ""
 
 
 def _retried(request: Callable[[], T]) -> T:
-    for wait in WAITS:
+    for own_wait in WAITS:
         try:
             return request()
-        except HTTPError as error:
-            if _status(error) not in (None, 408, 429, 500, 502, 503, 504):
+        except ERRORS as error:
+            failure = read_failure(error)
+            limited = failure.status == RATE_LIMIT
+            wait = max(own_wait, math.ceil(failure.wait or UNSTATED_WAIT * limited))
+            if not failure.passing or wait > LONGEST_WAIT:
                 raise
-            note(f"The Hub failed ({_status(error) or 'no answer'}). Trying again in {wait} s.")
-            time.sleep(wait)
+        problem = "limits the rate of requests" if limited else "failed"
+        note(f"The Hub {problem} ({failure.status or 'no answer'}). Trying again in {wait} s.")
+        time.sleep(wait)
     return request()

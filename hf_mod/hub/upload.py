@@ -6,8 +6,9 @@ from pathlib import Path
 from huggingface_hub import CommitInfo, snapshot_download
 
 from hf_mod.checkpoint.configs import routed_config
-from hf_mod.checkpoint.names import Name, explained
+from hf_mod.checkpoint.names import Name
 from hf_mod.hub.contents import checkpoint_files, has_tokenizer
+from hf_mod.hub.failures import ERRORS, read_failure
 from hf_mod.hub.repository import Repository
 from hf_mod.model.errors import MoDError
 from hf_mod.model_cards.card import Card
@@ -35,8 +36,10 @@ def push(
     else:
         if token is None:  # the clearest error, and before any download
             routed_config(model, None)
-        with explained(model):
+        try:
             folder = Path(snapshot_download(str(model), token=token))
+        except ERRORS as error:
+            raise MoDError(f"Cannot load {model}: {' '.join(read_failure(error).message.split())}") from error
     routed_config(folder, None)
     return upload(folder, repository, retry_advice(model, repository))
 

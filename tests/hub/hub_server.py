@@ -5,13 +5,29 @@ import hashlib
 import json
 import re
 import threading
+import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
+
+import yaml
 
 USER, WRITER, READER = "owner", "hf_standInWriter", "hf_standInReader"
 DROP = "drop"  # as a fault: do what was asked, and hang up without an answer
 _REPO = r"([^/]+/[^/]+)"
+
+
+class Reply(NamedTuple):
+    """As a fault: this answer. A body that is text is sent as a page, as a proxy does."""
+
+    status: int
+    body: dict | str
+    headers: dict = {}
+
+
+QUOTA = Reply(403, {"error": "Private repository storage limit reached"})
+BAD_GATEWAY = Reply(502, "<html><h1>502 Bad Gateway</h1></html>")
 
 
 class Refusal(Exception):
@@ -36,12 +52,16 @@ class Repo:
 
 
 class Hub(ThreadingHTTPServer):
-    """`faults` maps the name of a call to what its next requests get: statuses, or `DROP`."""
+    """`faults` maps the name of a call to what its next requests get: statuses, `Reply`s or `DROP`.
+
+    Xet storage takes chunks and does not put them together, so such a file holds only its hash.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.faults, self.calls = {}, {}, {}, []
+        self.serves_xet = False  # whether weights are downloaded through Xet
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def files(self, repo_id, branch="main"):
@@ -59,6 +79,10 @@ class Handler(BaseHTTPRequestHandler):
         "branch": f"/api/models/{_REPO}/branch/([^/]+)",
         "preupload": f"/api/models/{_REPO}/preupload/([^/]+)",
         "commit": f"/api/models/{_REPO}/commit/([^/]+)",
+        "xet_token": f"/api/models/{_REPO}/xet-(read|write)-token/[^/]+",
+        "xet_chunks": "/xet/v1/xorbs/.+",
+        "xet_index": "/xet/v2/shards",
+        "xet_download": "/xet/v./reconstructions/.+",
         "tree": f"/api/models/{_REPO}/tree/([^/]+)(?:/(.+))?",
         "info": f"/api/models/{_REPO}(?:/revision/([^/]+))?",
         "batch": rf"/{_REPO}\.git/info/lfs/objects/batch",
@@ -79,15 +103,20 @@ class Handler(BaseHTTPRequestHandler):
             fault = (self.server.faults.get(name) or [None]).pop(0)
             if isinstance(fault, int):
                 raise Refusal(fault, "Fault")
-            status, reply = 200, getattr(self, name)(*(part and unquote(part) for part in match.groups()))
+            reply = fault
+            if not isinstance(fault, Reply):
+                reply = getattr(self, name)(*(part and unquote(part) for part in match.groups()))
             if fault == DROP:
                 return
         except Refusal as refusal:
             status, code = refusal.args
-            reply, self.extra = {"error": code}, self.extra | {"X-Error-Code": code}
-        content = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+            reply = Reply(status, {"error": code}, {"X-Error-Code": code})
+        status, content, headers = reply if isinstance(reply, Reply) else Reply(200, reply)
+        if isinstance(content, str):
+            content, headers = content.encode(), headers | {"Content-Type": "text/html"}
+        content = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
-        for header in (self.extra | {"Content-Length": str(len(content))}).items():
+        for header in (self.extra | headers | {"Content-Length": str(len(content))}).items():
             self.send_header(*header)
         self.end_headers()
         if self.command != "HEAD":
@@ -116,7 +145,24 @@ class Handler(BaseHTTPRequestHandler):
         return {"url": f"{self.server.url}/{repo_id}"}
 
     def validate(self):
+        metadata = yaml.load(json.loads(self.body)["content"].split("---")[1], yaml.BaseLoader)  # all is text
+        languages = metadata.get("language", [])
+        for language in [languages] if isinstance(languages, str) else languages:
+            if not re.fullmatch("[a-z]{2,3}", language):
+                return Reply(400, {"errors": [{"message": f'"language" with value "{language}" is not valid.'}]})
         return {}
+
+    def xet_token(self, repo_id, access):
+        (self.authorise if access == "write" else self.readable)(repo_id)
+        url, end = f"{self.server.url}/xet", int(time.time()) + 3600
+        self.extra |= {"X-Xet-Cas-Url": url, "X-Xet-Access-Token": "for-xet", "X-Xet-Token-Expiration": str(end)}
+        return {"casUrl": url, "accessToken": "for-xet", "exp": end}
+
+    def xet_chunks(self):
+        return {"was_inserted": True}
+
+    def xet_index(self):
+        return {"type": "result", "result": 1}
 
     def branch(self, repo_id, name):
         self.authorise(repo_id)
@@ -157,7 +203,8 @@ class Handler(BaseHTTPRequestHandler):
             if kind == "file":
                 files[value["path"]] = base64.b64decode(value["content"])
             elif kind == "lfsFile":
-                files[value["path"]] = self.server.blobs[value["oid"]]
+                through_xet = "xet_index" in self.server.calls
+                files[value["path"]] = value["oid"].encode() if through_xet else self.server.blobs[value["oid"]]
             elif kind == "deletedFile" and files.pop(value["path"], None) is None:
                 raise Refusal(404, "EntryNotFound")
         sha = repo.at(revision)[0]
@@ -179,4 +226,7 @@ class Handler(BaseHTTPRequestHandler):
         if path not in files:
             raise Refusal(404, "EntryNotFound")
         self.extra["ETag"] = f'"{digest(files[path])}"'
+        if self.server.serves_xet and path.endswith(".safetensors"):
+            self.extra["X-Xet-Hash"] = hashlib.sha256(files[path]).hexdigest()
+            self.extra["X-Xet-Refresh-Route"] = f"{self.server.url}/api/models/{repo_id}/xet-read-token/{revision}"
         return files[path]

@@ -1,66 +1,26 @@
 """Pushing, with the real client and a stand-in Hub."""
 
 import json
-import os
 import shlex
-import shutil
 import subprocess
 import sys
-import time
 from http.server import BaseHTTPRequestHandler
-from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
-from hub_server import DROP, READER, WRITER, Hub
-from huggingface_hub import ModelCard, constants, hf_api
-from huggingface_hub.utils import _http
+from hub_server import DROP, READER, WRITER
+from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM, AutoTokenizer, dynamic_module_utils
-from transformers.utils import hub as transformers_hub
 
 from hf_mod import MoDError, MoDForCausalLM
 from hf_mod.convert import conversion, convert
 from hf_mod.finetune import training
-from hf_mod.hub import push, repository
+from hf_mod.hub import push
 from hf_mod.hub.in_memory import push_model
 
 REPO = "owner/routed"
 IDS = tiny.token_ids(1, 24)
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """Points this process, and any that it starts, at a new stand-in. The client reads most settings at import."""
-    with Hub() as server:
-        environment = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home"), "HF_TOKEN": WRITER}
-        environment |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
-        for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_"))]:
-            monkeypatch.delenv(name)
-        for name, value in environment.items():
-            monkeypatch.setenv(name, value)
-        settings = {
-            "ENDPOINT": server.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "cache"),
-            "HF_TOKEN_PATH": str(tmp_path / "token"),
-            "HF_HUB_DISABLE_XET": True,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-            "HF_HUB_OFFLINE": False,
-        }
-        for name, value in settings.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
-        monkeypatch.setattr(transformers_hub, "_hf_api", None)
-        monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
-        monkeypatch.setattr(repository, "WAITS", (0, 0))
-        yield server
-        server.shutdown()
-
-
-@pytest.fixture
-def folder(converted, tmp_path):
-    return shutil.copytree(converted, tmp_path / "routed")
 
 
 def contents(folder):
@@ -270,7 +230,7 @@ def test_a_passing_fault_is_retried(call, fault, hub, converted):
     assert hub.files(REPO)["model.safetensors"] == (converted / "model.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize(("call", "fault"), [("store", DROP), ("commit", 500), ("commit", 403)])
+@pytest.mark.parametrize(("call", "fault"), [("store", 503), ("commit", 500), ("commit", 403)])
 def test_a_failed_upload_keeps_the_result_and_says_how_to_retry(call, fault, hub, run, source, tmp_path):
     hub.faults[call] = [fault] * 50
     out = tmp_path / "my model"
