@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_mod.checkpoint.text import window_length
+from hf_mod.convert.varied.passages import draw
 from hf_mod.data import Windows
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.modeling_mod import MoDForCausalLM
@@ -88,12 +89,6 @@ def sample_windows(model: MoDForCausalLM, tokenizer: Any, count: int, length: in
                 group[:, at] = torch.where(group[:, at] < 0, drawn, group[:, at])
                 advance()
     return windows
-
-
-def draw(probabilities: Tensor, generator: torch.Generator) -> Tensor:
-    """One index for each row, [rows, 1]. Much faster than `multinomial`, which draws a number for every entry."""
-    draws = torch.rand(len(probabilities), 1, generator=generator).to(probabilities.device)
-    return torch.searchsorted(probabilities.cumsum(-1), draws).clamp(max=probabilities.shape[-1] - 1)
 
 
 def spaced(items: Any, count: int) -> list[int]:

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .marks import ANSWER, SEPARATOR
 from .packing import Example
+from .tokens import Tokens
 
 TEXT = "text"  # the kind of whatever the user gave
 
@@ -18,6 +20,14 @@ TEXT = "text"  # the kind of whatever the user gave
 def prompt_length(length: int) -> int:
     """How many tokens of a plain text count as its prompt: three quarters."""
     return max(1, 3 * length // 4)
+
+
+def has_answers(text: Tokens) -> bool:
+    """Whether the data itself tells prompts from answers, anywhere."""
+    if text.marks is None:
+        return False
+    roles = text.marks & (ANSWER | SEPARATOR)
+    return not roles.all() and bool((roles == ANSWER).any())
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +120,20 @@ class Samples:
         if prompts:
             inputs["prompt_mask"] = self.prompt
         return {name: value.to(device) for name, value in inputs.items()}
+
+
+class TextSamples:
+    """A text's windows, read on demand. Chats and prompts with replies are packed, and plain text is joined."""
+
+    def __init__(self, text: Tokens, length: int) -> None:
+        self.has_answers = has_answers(text)
+        self._packed = text.packed(length, apart=self.has_answers, answers_only=self.has_answers)
+
+    def __len__(self) -> int:
+        return len(self._packed)
+
+    def __getitem__(self, index: int) -> Samples:
+        return Samples.from_examples([self._packed[index]])
 
 
 def _documents(positions: Tensor, real: Tensor) -> Iterator[tuple[int, int, int]]:
