@@ -87,7 +87,7 @@ def without_backbone(config: MoDConfig) -> MoDForCausalLM:
     """A routed model with fresh routing on the CPU. Its backbone and head are on the meta device."""
     with torch.device("meta"):
         model = MoDForCausalLM(copy.deepcopy(config))
-    for routing in (model.model.routes, model.model.budget_table):
+    for routing in model.model.routing_modules().values():
         routing.to_empty(device="cpu")
     model.initialize_weights()
     return model
@@ -105,7 +105,7 @@ def attach_routing(dense: PreTrainedModel, config: MoDConfig) -> MoDForCausalLM:
     device = dense.get_input_embeddings()(
         torch.zeros(0, dtype=torch.long, device="cpu" if dense.device.type == "meta" else dense.device)
     ).device
-    for routing in (decoder.routes, decoder.budget_table):
+    for routing in decoder.routing_modules().values():
         routing.to(device)
     model.generation_config = dense.generation_config
     return model.eval()

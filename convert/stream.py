@@ -103,7 +103,9 @@ class Stream:
             if updates is not None and setting is not None and (config.keep_kv or not unit.attends):
                 solved = _Solved(config, stage.layer, stage.kind, stage.batch)
                 solved.known = updates[rows]
-                self.x[rows], decision = solved.routed(self.x[rows], self.decoder.routes[unit.name], setting)
+                self.x[rows], decision = solved.routed(
+                    self.x[rows], [selection.Group(self.decoder.routes[unit.name], setting)]
+                )
             else:
                 self.x[rows], decision = self.decoder.run_unit(unit, self.x[rows], stage.batch, setting)
             if decision is not None:

@@ -115,7 +115,7 @@ def wrap(source, *, seed=0, **routing):
         config = MoDConfig(text_config=source.config, **routing)
         kernels = {f"{k}_implementation": getattr(source.config, f"_{k}_implementation") for k in ("attn", "experts")}
         model = MoDForCausalLM._from_config(config, **kernels)
-        for name, parameter in model.model.routes.named_parameters():
+        for name, parameter in model.model.named_parameters():
             if ".bypass." in name:
                 parameter.normal_(std=0.1)
     model.to(source.dtype)

@@ -24,11 +24,9 @@ SHARD_BYTES = 400_000_000
 
 def routing_state(model: MoDForCausalLM) -> dict[str, Tensor]:
     """The tensors that conversion adds."""
-    decoder = model.model
-    state = decoder.routes.state_dict(prefix="model.routes.") | decoder.budget_table.state_dict(
-        prefix="model.budget_table."
-    )
-    return {name: tensor.float().cpu() for name, tensor in state.items()}
+    parts = model.model.routing_modules().items()
+    state = (item for name, part in parts for item in part.state_dict(prefix=f"model.{name}.").items())
+    return {name: tensor.float().cpu() for name, tensor in state}
 
 
 def _fingerprint(tensor: Tensor) -> tuple[object, ...]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from hf_mod.engines.watch import Watch
+from hf_mod.model.decoding import NextTokens
 from hf_mod.model.engine import Request
 from hf_mod.model.families import Shape
 from hf_mod.model.flops import Unit
@@ -108,6 +109,7 @@ class Plan:
     attention: list[Attention]
     mlp: list[Mlp]
     routing: dict[Unit, Routing]
+    prompt_routing: dict[Unit, Routing]
     final_norm: Norm
     norm: str  # `Family.norm`
     epsilon: float
@@ -230,18 +232,23 @@ def _lower(decoder: Any) -> Plan:
     if shape.sparse_layers:
         raise UnsupportedError("mixtures of experts run on the plain path")
     attention, mlp = list(map(_attention, layers)), list(map(_mlp, layers))
-    routing = {unit: _routing(decoder.routes[unit.name]) for unit in decoder.costs.units}
+    routing, prompt_routing = (
+        {unit: _routing(routes[unit.name]) for unit in decoder.costs.units if routes}
+        for routes in (decoder.routes, decoder.prompt_routes)
+    )
+    routings = [*routing.values(), *prompt_routing.values()]
     final_norm = _norm(getattr(decoder.backbone, decoder.family.final_norm))
     dtype, device = final_norm.weight.dtype, final_norm.weight.device
-    tensors = _tensors([attention, mlp, list(routing.values()), final_norm])
+    tensors = _tensors([attention, mlp, routings, final_norm])
     if any(type(tensor) is not Tensor or tensor.device != device or tensor.is_meta for tensor in tensors):
         raise UnsupportedError("the weights are offloaded, sharded or on several devices")
     if any(tensor.ndim == 1 and (tensor.dtype not in FLOATS or not tensor.is_contiguous()) for tensor in tensors):
         raise UnsupportedError("a norm or a bias is not a dense float32, bfloat16 or float16 vector")
-    fits = [*map(partial(_fits, shape), attention, mlp), *map(partial(_routing_fits, shape.width), routing.values())]
+    fits = [*map(partial(_fits, shape), attention, mlp), *map(partial(_routing_fits, shape.width), routings)]
     if not all(fits) or final_norm.weight.shape != (shape.width,):  # kernels trust the sizes, and would read past them
         raise UnsupportedError("a layer's size differs from the config's")
-    return Plan(shape, attention, mlp, routing, final_norm, decoder.family.norm, layers[0].epsilon, dtype, device)
+    norm, epsilon = decoder.family.norm, layers[0].epsilon
+    return Plan(shape, attention, mlp, routing, prompt_routing, final_norm, norm, epsilon, dtype, device)
 
 
 # By backbone, so that views of a model share its plan.
@@ -275,15 +282,17 @@ def plan_for(decoder: Any, request: Request, device_type: str) -> Plan | str:
         return f"the input is on {device}"
     if reason := interception(device):
         return reason
-    if request.masked and request.settings:
+    if request.masked and (request.settings or request.prompt):
         return "threshold training computes the skipped units too (call model.eval())"
     if request.wants_states or request.wants_router_logits:
         return "it keeps no hidden states or router logits"
     family, backbone = decoder.family, decoder.backbone
-    roots = [getattr(backbone, family.layers), getattr(backbone, family.final_norm), decoder.routes]
+    roots = [getattr(backbone, family.layers), getattr(backbone, family.final_norm)]
+    roots += decoder.routes, decoder.prompt_routes
+    closely = not isinstance(request.batch, NextTokens)  # `generate` goes on with the weights that its prompt ran on
     with _planning:
         watch, plan = _plans.get(backbone, (None, ""))
-        if watch is None or watch.changed(roots):
+        if watch is None or watch.changed(roots, closely):
             watch, plan = Watch(roots, with_dropout=roots[0]), ""
             _plans[backbone] = watch, plan
         if reason := watch.interception():

@@ -26,10 +26,11 @@ class Watch:
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._strides = list(map(Tensor.stride, self._tensors))
 
-    def changed(self, roots: list[nn.Module]) -> bool:
-        return not (
-            all(map(is_, roots, self._roots))
-            and all(map(is_, map(dict.get, self._holders, self._names), self._contents))  # type: ignore[arg-type]
+    def changed(self, roots: list[nn.Module], closely: bool) -> bool:
+        if not all(map(is_, roots, self._roots)):
+            return True
+        return closely and not (
+            all(map(is_, map(dict.get, self._holders, self._names), self._contents))  # type: ignore[arg-type]
             and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
             and list(map(Tensor.stride, self._tensors)) == self._strides
         )

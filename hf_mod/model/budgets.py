@@ -10,7 +10,7 @@ from .flops import Costs
 from .routers import FullPrecision
 
 LEAST_SKIPPED = 0.03  # under this share, a router costs more time than it saves
-ALL_PASS = -1e4  # a threshold under any score, and finite so that losses are
+ALL_PASS, NONE_PASS = -1e4, 1e4  # thresholds under and over any score, and finite so that losses are
 
 
 class Setting(NamedTuple):
@@ -31,17 +31,21 @@ def runs_dense(config: MoDConfig, capacity: float) -> bool:
 
 
 class BudgetTable(FullPrecision):
-    """Capacities and thresholds, each [budgets, units], for the budgets in `config.budgets`."""
+    """Capacities and thresholds, each [budgets, units], for `config.budgets` or `config.prompt_budgets`."""
 
     capacities: Tensor
     thresholds: Tensor
     _last: tuple[object, list[Setting | None]] | None = None
 
-    def __init__(self, config: MoDConfig) -> None:
+    def __init__(self, config: MoDConfig, prompt: bool = False) -> None:
         super().__init__()
-        shape = len(config.budgets), len(config.routed_units())
+        self.prompt = prompt
+        shape = len(self.budgets(config)), len(config.routed_units())
         self.capacities = nn.Buffer(torch.empty(shape, dtype=torch.float32))
         self.thresholds = nn.Buffer(torch.empty(shape, dtype=torch.float32))
+
+    def budgets(self, config: MoDConfig) -> list[float]:
+        return config.prompt_budgets if self.prompt else config.budgets
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -63,7 +67,7 @@ class BudgetTable(FullPrecision):
             return self._interpolate(config, budget, static=True)
         self.note_capacities()
         # Decoding asks the same at every token.
-        asked = budget, str(config.capacity), config.gate, config.selection, *config.budgets
+        asked = budget, str(config.capacity), config.gate, config.selection, *self.budgets(config)
         question, last = (asked, self._capacities, self.thresholds.tolist(), self.thresholds.dtype), self._last
         if last is None or last[0] != question:
             last = self._last = question, self._interpolate(config, budget, static=False)
@@ -71,14 +75,15 @@ class BudgetTable(FullPrecision):
 
     def _interpolate(self, config: MoDConfig, budget: float | None, static: bool) -> list[Setting | None]:
         capacities, thresholds = self.row(config, budget)
+        fixed = {1.0: ALL_PASS, 0.0: NONE_PASS} if self.prompt else {1.0: ALL_PASS}
         return [
-            None if runs_dense(config, capacity) else Setting(capacity, threshold if capacity < 1 else ALL_PASS)
+            None if runs_dense(config, capacity) else Setting(capacity, fixed.get(min(capacity, 1.0), threshold))
             for capacity, threshold in zip(capacities, thresholds if static else thresholds.tolist(), strict=True)
         ]
 
     def row(self, config: MoDConfig, budget: float | None) -> tuple[list[float], Tensor]:
         """Each unit's capacity and threshold at any budget."""
-        budgets, target = config.budgets, config.target_budget(budget)
+        budgets, target = self.budgets(config), config.target_budget(budget)
         above = _above(budgets, target)
         weight = min(max((target - budgets[above - 1]) / (budgets[above] - budgets[above - 1]), 0.0), 1.0)
         pairs = zip(self._capacities[above - 1], self._capacities[above], strict=True)
@@ -102,7 +107,7 @@ def _above(rising: list[float], value: float) -> int:
     return min(max(len([known for known in rising if known < value]), 1), len(rising) - 1)
 
 
-def even_capacities(config: MoDConfig) -> Tensor:
+def even_capacities(config: MoDConfig, budgets: list[float] | None = None) -> Tensor:
     """[budgets, units]: one capacity at each budget. Layers that have their own keep their odds ratios."""
     costs = Costs(config)
     own = config.unit_capacities() if isinstance(config.capacity, list) else [0.5] * len(costs.units)
@@ -111,5 +116,5 @@ def even_capacities(config: MoDConfig) -> Tensor:
     def family(t: float) -> list[float | None]:
         return [t * each / (t * each + 1 - t) for each in odds]
 
-    rows = [costs.solve(budget, family) for budget in config.budgets[:-1]]
+    rows = [costs.solve(budget, family) for budget in (budgets or config.budgets)[:-1]]
     return torch.tensor([*rows, [1.0] * len(costs.units)], dtype=torch.float32)

@@ -36,6 +36,7 @@ class GrowingLayer(DynamicLayer):
     keys: Tensor = _front(0)
     values: Tensor = _front(1)
     debts: Tensor | None = None  # in the first layer, with `hold_budget`: [rows, tokens, units], on the CPU
+    settled: int | None = None  # in the first layer, with a prompt budget: see `prompts.note_prompt`
     _room: tuple[Tensor, Tensor] | None = None
     _used = 0
     _set: tuple[Tensor | None, Tensor | None] = None, None  # keys and values while there are no buffers
@@ -108,6 +109,8 @@ class GrowingLayer(DynamicLayer):
 
     def crop(self, tokens_to_remove: int) -> None:
         self._crop(tokens_to_remove)
+        if self.settled is not None:
+            self.settled = min(self.settled, self.get_seq_length())
         if self.debts is not None:
             self.debts = self.debts[:, : self.get_seq_length()]
 
@@ -137,7 +140,7 @@ class GrowingLayer(DynamicLayer):
         super().batch_repeat_interleave(repeats)
 
     def reset(self) -> None:
-        self.debts = None
+        self.debts = self.settled = None
         super().reset()
 
 

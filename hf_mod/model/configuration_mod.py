@@ -14,6 +14,7 @@ from .families import Shape, check_backbone
 from .flops import Costs, Unit
 
 FORMAT_VERSION = 2
+PROMPT_BUDGETS = 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0
 
 PRESETS: dict[str, dict[str, Any]] = {
     "retrofit": {"units": ["attention", "mlp"], "selection": "threshold", "gate": "none", "keep_kv": True},
@@ -74,11 +75,14 @@ class MoDConfig(PreTrainedConfig):
         bypass_rank: Rank of the linear stand-in that a skipped token gets. 0 for none.
         keep_kv: Whether a token that skips attention still leaves its keys and values.
         budget: Decoder FLOPs as a share of the dense decoder's. 1.0 turns routing off.
-        hold_budget: In `eval()`, move the thresholds within each sequence so that it keeps to the budget.
+        prompt_budget: In place of `budget` for a prompt's tokens, which then follow routers of their own.
+        prompt_tail: How many of a prompt's last tokens run as the answer does.
+        hold_budget: In `eval()`, move the thresholds within each sequence so that it keeps to `budget`.
         capacity: With top-k, the share of tokens that each router lets through while `budget` is None. A list has
             one for each of `routed_layers`.
         routing_loss_weight: Weight of the routing loss in the training loss.
         budgets: The rising budgets that the checkpoint holds thresholds for. Calibration sets it.
+        prompt_budgets: The same for prompts. None if the checkpoint has no routers for them.
         source: The Hub id or folder name of the dense model that this one was converted from.
         backbone_trained: Whether fine-tuning has changed the backbone, so that budget 1.0 is no longer `source`.
         from_scratch: Whether the backbone has been trained with routing from the start, and so has no dense original.
@@ -101,10 +105,13 @@ class MoDConfig(PreTrainedConfig):
     bypass_rank: Any = None
     keep_kv: Any = None
     budget: float | None = None
+    prompt_budget: float | None = None
+    prompt_tail: int = 16
     hold_budget: bool = False
     capacity: Any = None
     routing_loss_weight: Any = None
     budgets: Any = None
+    prompt_budgets: Any = None
     source: str | None = None
     backbone_trained: bool = False
     from_scratch: bool = False
@@ -165,11 +172,16 @@ class MoDConfig(PreTrainedConfig):
         if self.budgets is None:
             self._check_routing()
             self.budgets = self.default_budgets()
+        saved = self.architectures is not None  # and so has only the routers that it was saved with
+        if self.prompt_budgets is None and self.prompt_budget not in (None, 1) and not saved:
+            self._check_routing()
+            self.prompt_budgets = self.default_prompt_budgets()
 
     def check(self) -> None:
         """Refuse settings that cannot work. Models call it too: `from_pretrained` sets fields after construction."""
         self._check_routing()
         self.check_budget(self.budget)
+        self.check_prompt_budget(self.prompt_budget)
 
     def _check_routing(self) -> None:
         for name, choices in _CHOICES.items():
@@ -197,6 +209,17 @@ class MoDConfig(PreTrainedConfig):
             raise MoDError('random_routing needs selection="topk", and no predictor: there is nothing to learn.')
         if self.budget is not None:
             check_share("budget", self.budget)
+        if type(self.prompt_tail) is not int or self.prompt_tail < 1:
+            raise MoDError(f"prompt_tail must be a whole number of tokens, 1 or more, not {self.prompt_tail!r}.")
+        if self.prompt_budgets is not None:
+            self._check_prompt_routing()
+
+    def _check_prompt_routing(self) -> None:
+        if (self.selection, self.gate, self.keep_kv) != ("threshold", "none", True) or self.units == ["experts"]:
+            raise MoDError(
+                'A prompt budget needs the retrofit preset\'s routing: selection="threshold", gate="none", '
+                "keep_kv=true, and no no-op experts."
+            )
 
     def _check_no_op_experts(self) -> None:
         sparse = Shape.of(self.text_config).sparse_layers
@@ -233,16 +256,45 @@ class MoDConfig(PreTrainedConfig):
         if self.hold_budget and self.units == ["experts"]:
             raise MoDError("hold_budget does not work with no-op experts. Leave it out.")
         if budget != 1 and not self.is_calibrated:
+            lack = "was converted without calibration" if self.has_routes else "has routers for prompts alone"
             raise MoDError(
-                "This checkpoint was converted without calibration, so it runs only at budget 1.0. "
+                f"This checkpoint {lack}, so it runs only at budget 1.0. "
                 "Calibrate it with: hf-mod finetune MODEL OUT --budget 0.75 --data TEXT"
             )
         if budget is not None and budget < self.budgets[0]:
             raise MoDError(f"Budget {budget:g} is lower than this model can reach. Its lowest is {self.budgets[0]:g}.")
 
+    def check_prompt_budget(self, budget: float | None) -> None:
+        """Refuse a prompt budget that this model cannot run at. None lets prompts follow `budget`."""
+        if budget is None:
+            return
+        check_share("prompt budget", budget)
+        if budget == 1:
+            if self.is_calibrated:
+                self._check_prompt_routing()
+        elif self.prompt_budgets is None:
+            raise MoDError(
+                "This checkpoint has no routers for prompts. "
+                f"Add them with: hf-mod finetune MODEL OUT --prompt-budget {budget:g} --data TEXT"
+            )
+        elif budget < (lowest := self.prompt_budgets[0]):
+            raise MoDError(f"Prompt budget {budget:g} is lower than this model can reach. Its lowest is {lowest:g}.")
+
+    def _lowest_budget(self) -> float:
+        return min(1.0, math.ceil(100 * Costs(self).lowest_budget() + 1) / 100)
+
+    def default_prompt_budgets(self) -> list[float]:
+        """Where to hold the prompt's thresholds: from 0.4, or as low as is within reach, to 1.0."""
+        self._check_prompt_routing()
+        own = 1.0 if self.prompt_budget is None else self.prompt_budget
+        check_share("prompt budget", own)
+        lowest = max(self._lowest_budget(), min(own, PROMPT_BUDGETS[0]))
+        held = {lowest, max(own, lowest), 1.0}
+        return sorted(held | {b for b in PROMPT_BUDGETS if b > lowest and all(abs(b - h) > 0.03 for h in held)})
+
     def default_budgets(self) -> list[float]:
         """Where to hold thresholds: from the lowest budget within reach to 1.0, the configured one included."""
-        lowest = min(1.0, math.ceil(100 * Costs(self).lowest_budget() + 1) / 100)
+        lowest = self._lowest_budget()
         grid = {lowest, 1.0} | {b for b in (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95) if b > lowest + 0.025}
         own = min(1.0, self.target_budget(self.budget))
         return sorted(grid | {own} if own >= lowest or self.budget is None else grid)
@@ -265,6 +317,11 @@ class MoDConfig(PreTrainedConfig):
     @property
     def is_calibrated(self) -> bool:
         return self.budgets != [1.0]
+
+    @property
+    def has_routes(self) -> bool:
+        """Whether there are weights for `budget`. A checkpoint that routes its prompts alone goes without them."""
+        return self.is_calibrated or self.prompt_budgets is None
 
     @property
     def trains_masked(self) -> bool:

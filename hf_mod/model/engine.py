@@ -11,6 +11,7 @@ from .batch import Batch
 from .budgets import Setting
 from .flops import Unit
 from .holding import Hold
+from .prompts import Prompt
 from .report import Work
 from .selection import Decision
 
@@ -21,7 +22,7 @@ class Request:
 
     batch: Batch
     units: list[Unit]
-    settings: dict[Unit, Setting]  # for those of the units that are routed
+    settings: dict[Unit, Setting]  # for those of the units that are routed; a `prompt` has its own
     cache: Cache | None = None
     budget: float | None = None
     hold: Hold | None = None
@@ -32,15 +33,24 @@ class Request:
     wants_router_logits: bool = False
     replay: dict[Unit, Tensor] | None = None  # decisions, [tokens], to follow in place of the routers' own
     stream: Tensor | None = None  # if given, start from it and leave it unchanged; neither embed nor apply the norm
+    prompt: Prompt | None = None
+    wanted: Tensor | None = None  # [tokens], bool. In the last layer, the others need only their keys and values.
+
+    def is_routed(self, unit: Unit) -> bool:
+        """Whether any token has a router in this unit."""
+        return unit in self.settings or (self.prompt is not None and unit in self.prompt.settings)
 
 
 @dataclass
 class Result:
+    """A decision has any finite score for a token that met no router. It keeps that token, unless it was spared."""
+
     hidden: Tensor  # [tokens, width], in the model's dtype or a wider one
     decisions: Callable[[], dict[Unit, Decision]]  # a decode step seldom needs them, so they are built on demand
     states: list[Tensor] = field(default_factory=list)
     router_logits: list[Tensor] = field(default_factory=list)
     work: Callable[[Tensor], Work] | None = None  # from a unit's decisions, if more was computed than they ask for
+    spared: bool = False  # whether the last layer left out the tokens that are not `wanted`
 
 
 class Engine(Protocol):

@@ -10,12 +10,32 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, Sta
 from .cache import prepare_cache
 from .choice import candidate
 from .errors import MoDError
+from .passes import prompt_budget_of
+from .prompts import rewind
+
+_TARGETS_OWN = "budget", "prompt_budget", "engine", "trace"
 
 
 class RoutedGenerationMixin(GenerationMixin):
+    def _prepare_model_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        inputs, name, model_kwargs = super()._prepare_model_inputs(*args, **kwargs)
+        mask = model_kwargs.get("attention_mask")  # it covers cached tokens too, and is dropped if it has no padding
+        return inputs, name, model_kwargs | {"columns": (inputs.shape[1], (inputs if mask is None else mask).shape[1])}
+
+    def _mark_prompt(self, model_kwargs: dict[str, Any], given: int, columns: int) -> None:
+        """All that `generate` was handed is the prompt, unless the caller says where it ends."""
+        if prompt_budget_of(self.config, model_kwargs.get("budget"), model_kwargs.get("prompt_budget")) is None:
+            return
+        if model_kwargs.get("prompt_length") is None:
+            mask, cache = model_kwargs.get("attention_mask"), model_kwargs.get("cache")
+            model_kwargs["prompt_length"] = columns if mask is None else mask.bool().sum(1)
+            if cache is not None and given == columns and cache.get_seq_length():
+                rewind(cache, mask, columns, self.config.prompt_tail)
+
     def _prepare_cache_for_generation(
         self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> None:
+        self._mark_prompt(model_kwargs, *model_kwargs.pop("columns"))
         kind, given, budget = (
             generation_config.cache_implementation,
             model_kwargs.get("cache"),
@@ -67,8 +87,11 @@ class RoutedGenerationMixin(GenerationMixin):
         return output
 
     def _get_candidate_generator(self, *args: Any, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
-        """`budget`, `engine` and `trace` are the target's. A draft keeps its own."""
-        for_draft = {name: value for name, value in model_kwargs.items() if name not in ("budget", "engine", "trace")}
+        """A draft keeps its own budgets and engine. One that is routed too is told where the prompt ends."""
+        for_draft = {name: value for name, value in model_kwargs.items() if name not in _TARGETS_OWN}
+        length = for_draft.pop("prompt_length", None)
+        if isinstance(kwargs.get("assistant_model"), RoutedGenerationMixin):
+            for_draft["prompt_length"] = kwargs["input_ids"].shape[1] if length is None else length
         return super()._get_candidate_generator(*args, model_kwargs=for_draft, **kwargs)
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
@@ -90,4 +113,8 @@ class RoutedGenerationMixin(GenerationMixin):
             input_ids, next_sequence_length=next_sequence_length, inputs_embeds=inputs_embeds, **kwargs
         )
         generated = next_sequence_length == 1 and not kwargs.get("is_first_iteration")
+        if generated:
+            inputs.pop("prompt_length", None)
+        elif isinstance(cache, StaticCache):  # its mask has become 4D, and a routed prompt needs the padding alone
+            inputs["padding_mask"] = kwargs.get("attention_mask")
         return inputs | {"unrounded_logits": True, "generated": generated}

@@ -39,6 +39,7 @@ def spend(
     count: int,
     margins: Any,
     first: Any,
+    exempt: Any,
     rows: Any,
     in_sight: Any,
     all_keys: Any,
@@ -58,6 +59,9 @@ def spend(
         elif rows[at] != current:
             debt, stored = opening[rows[at]], cached[rows[at]]
         current = rows[at]
+        if exempt[at]:
+            keeps[at], debts[at] = bool(first[at]) or margins[at] > 0, debt
+            continue
         debt += excess[at]
         keep = 1 if first[at] or margins[at] * terms.slack > debt else 0
         spent = (keep - terms.capacity) * terms.price
@@ -75,11 +79,19 @@ class Hold:
     """The accounts of one forward pass. They are plain numbers, so that one token or many give the same bits."""
 
     def __init__(
-        self, costs: Costs, settings: dict[Unit, Setting], budget: float, batch: Batch, cache: Cache | None
+        self,
+        costs: Costs,
+        settings: dict[Unit, Setting],
+        budget: float,
+        batch: Batch,
+        cache: Cache | None,
+        exempt: Tensor | None = None,
     ) -> None:
+        """The `exempt` tokens have a budget of their own: they keep their thresholds, and stay out of the accounts."""
         self.costs, self.settings, self.batch, self.cache = costs, settings, batch, cache
         self.ledger = None if cache is None else cache.layers[0]
         self.first: list[bool] = batch.first.tolist()
+        self.exempt: list[bool] = [False] * len(self.first) if exempt is None else exempt.tolist()
         self.rows: list[int] = (batch.tokens.cells // batch.length).tolist()
         self.keys = {w: (batch.order - batch.oldest_visible(w) + 1).tolist() for w in {None, *costs.shape.windows}}
         self.opening = self._opening()
@@ -124,7 +136,7 @@ class Hold:
         """Which tokens run the unit, given how far their scores are above its threshold."""
         count, in_sight = len(margins), self.keys[self.costs.shape.windows[unit.layer]]
         keeps, self.debts[unit] = [False] * count, [0.0] * count
-        tokens = count, margins, self.first, self.rows, in_sight, self.keys[None], self.excess
+        tokens = count, margins, self.first, self.exempt, self.rows, in_sight, self.keys[None], self.excess
         spend(self.terms(unit), self.opening[unit], self.cached(unit), *tokens, keeps, self.debts[unit])
         return keeps
 

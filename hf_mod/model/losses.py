@@ -17,12 +17,13 @@ from .selection import Decision
 IGNORED = -100
 
 
-def budget_loss(report: RoutingReport, batch: Batch, budget: float) -> Tensor:
-    """[tokens]: the squared distance between the budget and what the token's sequence realised."""
-    documents = batch.documents()
+def budget_loss(report: RoutingReport, batch: Batch, budget: float, prompt: bool = False) -> Tensor:
+    """[tokens]: the squared distance between the budget and what the token's sequence realised, in the routed part of
+    its `prompt` or in the rest."""
+    documents, others = batch.documents(), batch.first | (batch.flatten(report.prompt) != prompt)
 
     def total(flops: Tensor) -> Tensor:  # a first token has no choice, so it is left out
-        flat = batch.flatten(flops).masked_fill(batch.first, 0)
+        flat = batch.flatten(flops).masked_fill(others, 0)
         return flat.new_zeros(len(flat) + batch.rows + 1).index_add(0, documents, flat)[documents]
 
     dense = total(report.dense_flops)

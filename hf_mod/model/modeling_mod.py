@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel, Cache, PreTrainedModel
+from transformers import AutoModel, Cache, PreTrainedModel, StaticCache
 from transformers import initialization as init
 from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
@@ -14,7 +14,7 @@ from .batch import Batch
 from .budgets import BudgetTable, Setting, even_capacities, normal_threshold
 from .cache import prepare_cache
 from .choice import PLAIN, candidate, check_engine, choose, forget
-from .configuration_mod import MoDConfig
+from .configuration_mod import FORMAT_VERSION, MoDConfig
 from .decoding import LastSettings, NextTokens
 from .engine import Engine, Request
 from .errors import MoDError
@@ -26,7 +26,8 @@ from .int8 import Int8Linear, quantize_decoder
 from .losses import IGNORED, insist_on, next_token_labels
 from .modules import call, look_up, project
 from .outputs import MoDCausalLMOutput, MoDModelOutput
-from .passes import make_request, run_pass
+from .passes import make_request, prompt_budget_of, run_pass, want_only
+from .prompts import Prompt, fill_static
 from .pushing import PushingMixin
 from .routers import Affine, Route
 from .selection import Decision
@@ -42,7 +43,7 @@ class MoDPreTrainedModel(PreTrainedModel):
     _supports_sdpa = True
     _no_split_modules = ["Route"]
     _skip_keys_device_placement = ["cache"]
-    _keep_in_fp32_modules_strict = ["routes", "budget_table"]
+    _keep_in_fp32_modules_strict = ["routes", "budget_table", "prompt_routes", "prompt_table"]
 
     @classmethod
     def from_pretrained(cls, *args: Any, use_kernels: bool | None = False, engine: str = "auto", **kwargs: Any) -> Any:
@@ -72,7 +73,7 @@ class MoDPreTrainedModel(PreTrainedModel):
             init.normal_(module.weight, std=module.initial_std)
             init.zeros_(module.bias)
         elif isinstance(module, BudgetTable):
-            capacities = even_capacities(self.config)
+            capacities = even_capacities(self.config, module.budgets(self.config))
             init.copy_(module.capacities, capacities)
             init.copy_(module.thresholds, normal_threshold(capacities))
             module.note_capacities()
@@ -86,6 +87,11 @@ class MoDPreTrainedModel(PreTrainedModel):
         """
         self.config.check_budget(budget)
         self.config.budget = None if budget is None else float(budget)
+
+    def set_prompt_budget(self, budget: float | None) -> None:
+        """Spend this share of the dense decoder's FLOPs on prompts from now on. With None, they follow `budget`."""
+        self.config.check_prompt_budget(budget)
+        self.config.prompt_budget = None if budget is None else float(budget)
 
     def set_engine(self, engine: str) -> None:
         """Run on this engine from now on: "auto", "torch", "cpu" or "cuda". It is not saved with a checkpoint."""
@@ -109,8 +115,9 @@ class MoDModel(MoDPreTrainedModel):
         config.check()
         super().__init__(config)
         self.backbone = AutoModel.from_config(config.text_config)
-        self.routes: Any = nn.ModuleDict({unit.name: Route(config, unit) for unit in config.routed_units()})
-        self.budget_table = BudgetTable(config)
+        self.routes, self.budget_table = self._new_routes(config.has_routes), BudgetTable(config)
+        self.prompt_routes = self._new_routes(config.prompt_budgets is not None)
+        self.prompt_table: Any = None if config.prompt_budgets is None else BudgetTable(config, prompt=True)
         self.family = family_named(config.text_config.model_type)
         self.costs = Costs(config)
         self.gradient_checkpointing = False
@@ -120,6 +127,35 @@ class MoDModel(MoDPreTrainedModel):
         self.post_init()
         if config.int8:
             quantize_decoder(self)
+
+    def _new_routes(self, any_: bool) -> Any:
+        return nn.ModuleDict({unit.name: Route(self.config, unit) for unit in self.config.routed_units() if any_})
+
+    def routing(self, prompt: bool) -> tuple[Any, BudgetTable]:
+        """The routes and the table of one budget: the prompt's, or every token's."""
+        return (self.prompt_routes, self.prompt_table) if prompt else (self.routes, self.budget_table)
+
+    def routing_modules(self) -> dict[str, nn.Module]:
+        """All that conversion adds to the backbone, by name."""
+        return {name: module for name, module in self.named_children() if name != "backbone"}
+
+    def add_routing(self, prompt: bool) -> None:
+        """Give the model fresh routes, and a table around the config's budget, in place of any of this kind."""
+        config, device = self.config, self.budget_table.thresholds.device
+        if prompt:
+            config.prompt_budgets, config.format_version = config.default_prompt_budgets(), FORMAT_VERSION
+        else:
+            config.budgets = config.default_budgets()
+        routes, table = self._new_routes(True), BudgetTable(config, prompt)
+        for module in (*routes.modules(), table):
+            self._init_weights(module)
+        routes, table = routes.to(device).train(self.training), table.to(device)
+        if prompt:
+            self.prompt_routes, self.prompt_table = routes, table
+        else:
+            self.routes, self.budget_table = routes, table
+        if not config.has_routes:
+            self.routes = self._new_routes(False)
 
     def get_input_embeddings(self) -> nn.Module:
         return self.backbone.get_input_embeddings()
@@ -139,10 +175,10 @@ class MoDModel(MoDPreTrainedModel):
         **kwargs: Any,
     ) -> MoDModelOutput:
         """Takes the arguments of `MoDForCausalLM.forward`, less `labels` and `logits_to_keep`."""
-        stock = stock_pass(self, input_ids, attention_mask, position_ids, cache, inputs_embeds, **kwargs)
-        if stock is not None:
+        inputs = input_ids, attention_mask, position_ids, cache, inputs_embeds
+        if not self.routes_prompt(kwargs) and (stock := stock_pass(self, *inputs, **kwargs)) is not None:
             return stock
-        batch = self.batch(input_ids, attention_mask, position_ids, cache, inputs_embeds, kwargs.get("token_type_ids"))
+        batch = self.batch(*inputs, kwargs.get("token_type_ids"))
         output = self.decode(batch, cache, **kwargs)
         output.last_hidden_state = self.rounded(output.last_hidden_state)
         if output.routing_loss is not None:
@@ -220,8 +256,20 @@ class MoDModel(MoDPreTrainedModel):
             settings = self.budget_table(self.config, budget, topk)
         else:
             settings = self._last_settings(self.budget_table, self.config, budget, reuse=decoding)
+        return self._by_unit(settings)
+
+    def prompt_settings(self, budget: float) -> dict[Unit, Setting]:
+        return {} if budget == 1 else self._by_unit(self.prompt_table(self.config, budget))
+
+    def _by_unit(self, settings: list[Setting | None]) -> dict[Unit, Setting]:
         pairs = zip(self.costs.units, settings, strict=True)
         return {unit: setting for unit, setting in pairs if setting is not None}
+
+    def routes_prompt(self, options: dict[str, Any]) -> bool:
+        """Whether these options of `forward` name a prompt, and a budget that sets it apart from the other tokens."""
+        if options.get("prompt_length") is None and options.get("prompt_mask") is None:
+            return False
+        return prompt_budget_of(self.config, options.get("budget"), options.get("prompt_budget")) is not None
 
     def units(self, routed: Container[Unit]) -> list[Unit]:
         """Every unit in turn. A block that is not among the `routed` runs as its two halves."""
@@ -230,9 +278,17 @@ class MoDModel(MoDPreTrainedModel):
             units += [block] if block in routed else [attention, experts if experts in routed else mlp]
         return units
 
-    def run_unit(self, unit: Unit, x: Tensor, batch: Batch, setting: Setting | None) -> tuple[Tensor, Decision | None]:
-        """The stream `x` after one unit, with causal routing or for None dense. `batch` has been embedded."""
-        request = Request(batch, [unit], {} if setting is None else {unit: setting}, stream=x)
+    def run_unit(
+        self, unit: Unit, x: Tensor, batch: Batch, setting: Setting | None, prompt: Tensor | None = None
+    ) -> tuple[Tensor, Decision | None]:
+        """The stream `x` after one unit, with causal routing or for None dense. `batch` has been embedded.
+
+        Given the tokens of a `prompt`, it routes those alone, by the prompt's router.
+        """
+        settings = {} if setting is None else {unit: setting}
+        request = Request(batch, [unit], settings, stream=x)
+        if prompt is not None and setting is not None:
+            request.settings, request.prompt = {}, Prompt(prompt, settings, setting.capacity)
         result = choose(self.engine, self, request).engine.run(self, request)
         return result.hidden.to(x.dtype), result.decisions().get(unit)
 
@@ -290,16 +346,21 @@ class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
         logits_to_keep: int | Tensor = 0,
         *,
         budget: float | None = None,
+        prompt_budget: float | None = None,
+        prompt_length: int | Tensor | None = None,
         routing: str | None = None,
         output_routing: bool | None = None,
         engine: str | None = None,
         trace: Trace | None = None,
         **kwargs: Any,
     ) -> MoDCausalLMOutput:
-        """The usual arguments of a causal language model, and five more.
+        """The usual arguments of a causal language model, and a few more.
 
         Args:
             budget: The budget for this call alone.
+            prompt_budget: The prompt budget for this call alone.
+            prompt_length: How many of a row's first tokens are its prompt, counting cached ones and no padding. A
+                tensor has a length for each row. Without it, no prompt budget applies.
             routing: "causal", or "topk", which looks at later tokens. By default `eval()` is causal, and training
                 follows `config.selection`.
             output_routing: Whether to return scores, decisions and FLOPs as `routing`.
@@ -310,11 +371,22 @@ class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
         inputs = input_ids, attention_mask, position_ids, cache, inputs_embeds
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         extras: Any = {"labels": labels, "routing": routing, "output_routing": output_routing, "trace": trace}
-        stock = stock_pass(decoder, *inputs, use_cache, budget, **extras, **kwargs)
-        if stock is not None and stock.last_hidden_state is not None:
-            return MoDCausalLMOutput(logits=self.head(stock.last_hidden_state[:, kept], PLAIN), cache=stock.cache)
+        kwargs |= {"budget": budget, "prompt_budget": prompt_budget, "prompt_length": prompt_length}
+        static = None
+        if not decoder.routes_prompt(kwargs):
+            stock = stock_pass(decoder, *inputs, use_cache, **extras, **kwargs)
+            if stock is not None and stock.last_hidden_state is not None:
+                return MoDCausalLMOutput(logits=self.head(stock.last_hidden_state[:, kept], PLAIN), cache=stock.cache)
+        elif isinstance(cache, StaticCache) and (self.config.budget if budget is None else budget) == 1:
+            if cache.get_seq_length():
+                raise MoDError("A routed prompt goes into a StaticCache all at once, and only into an empty one.")
+            static, cache = cache, prepare_cache(self.config, None)
+            inputs = input_ids, kwargs.get("padding_mask", attention_mask), position_ids, cache, inputs_embeds
         batch = decoder.batch(*inputs, token_types, kwargs.get("generated", False))
-        request = make_request(decoder, batch, cache, use_cache, budget, routing, **kwargs)
+        request = make_request(decoder, batch, cache, use_cache, routing=routing, **kwargs)
+        some = logits_to_keep.numel() if isinstance(logits_to_keep, Tensor) else logits_to_keep
+        if 0 < some < batch.length and labels is None and not output_routing:
+            want_only(decoder, request, kept)
         output, ran = run_pass(decoder, request, output_routing, engine, trace, **kwargs)
         assert output.last_hidden_state is not None
         logits = self.head(output.last_hidden_state[:, kept], ran)
@@ -337,7 +409,7 @@ class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
         return MoDCausalLMOutput(
             loss=loss,
             logits=logits if kwargs.get("unrounded_logits") or ran is PLAIN else decoder.rounded(logits),
-            cache=output.cache,
+            cache=output.cache if static is None else fill_static(static, output.cache, self.dtype),
             hidden_states=output.hidden_states,
             lm_loss=lm_loss,
             routing_loss=routing_loss,

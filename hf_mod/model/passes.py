@@ -16,7 +16,8 @@ from .flops import Unit
 from .holding import Hold
 from .losses import balancing_loss, budget_loss, membership_loss
 from .outputs import MoDModelOutput
-from .report import RoutingReport, make_report
+from .prompts import Prompt, note_prompt, routed_tokens
+from .report import Routed, RoutingReport, make_report
 from .selection import Decision, wants_topk
 from .trace import Pass, Trace
 
@@ -28,17 +29,23 @@ def make_request(
     use_cache: bool | None = None,
     budget: float | None = None,
     routing: str | None = None,
+    prompt_budget: float | None = None,
+    prompt_length: Any = None,
+    prompt_mask: Tensor | None = None,
     threshold_offsets: Tensor | None = None,
+    prompt_threshold_offsets: Tensor | None = None,
     replay: Tensor | None = None,
     output_hidden_states: bool | None = None,
     output_attentions: bool | None = None,
     output_router_logits: bool | None = None,
     **unused: Any,
 ) -> Request:
-    """Takes the options of `forward`, and two more.
+    """Takes the options of `forward`, and a few more.
 
     Args:
+        prompt_mask: [rows, length], True in a prompt. For packed documents, in place of `prompt_length`.
         threshold_offsets: [units], added to the budget's thresholds. A gradient reaches them.
+        prompt_threshold_offsets: The same for the prompt budget's.
         replay: The `decisions` of a routing report, to follow in place of the routers' own.
     """
     config = decoder.config
@@ -57,20 +64,62 @@ def make_request(
         cache = prepare_cache(config, None)
 
     settings = decoder.settings(budget, topk, decoding=batch.length == 1 and batch.past > 0)
-    if threshold_offsets is not None:
-        offsets = dict(zip(decoder.costs.units, threshold_offsets, strict=True))
-        settings = {unit: Setting(own.capacity, own.threshold + offsets[unit]) for unit, own in settings.items()}
-    request = Request(batch, decoder.units(settings), settings, cache, budget, topk=topk, learning=learning)
+    settings, prompt = _moved(decoder, settings, threshold_offsets), None
+    prompt_budget = prompt_budget_of(config, budget, prompt_budget)
+    if prompt_budget is not None and (prompt_length is not None or prompt_mask is not None):
+        if topk:
+            raise MoDError("A prompt budget works with causal routing, not with top-k.")
+        tokens = routed_tokens(batch, config.prompt_tail, prompt_length, prompt_mask)
+        if cache is not None:
+            note_prompt(cache, batch, tokens)
+        if tokens.any():
+            own = _moved(decoder, decoder.prompt_settings(prompt_budget), prompt_threshold_offsets)
+            prompt = Prompt(tokens, own, prompt_budget)
+    units = decoder.units(settings if prompt is None else settings | prompt.settings)
+    request = Request(batch, units, settings, cache, budget, topk=topk, learning=learning, prompt=prompt)
     request.masked = learning and not topk and config.selection == "threshold"
     request.wants_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
     if output_router_logits is None:
         output_router_logits = getattr(config.text_config, "output_router_logits", False)
     request.wants_router_logits = bool(output_router_logits)
     if replay is not None:
+        if request.masked or config.units == ["experts"]:
+            raise MoDError("Decisions can be replayed neither in threshold training nor with no-op experts.")
         request.replay = {unit: batch.flatten(ran) for unit, ran in zip(decoder.costs.units, replay, strict=True)}
     elif config.hold_budget and settings and causal:
-        request.hold = Hold(decoder.costs, settings, config.target_budget(budget), batch, cache)
+        exempt = None if prompt is None else prompt.tokens
+        request.hold = Hold(decoder.costs, settings, config.target_budget(budget), batch, cache, exempt)
     return request
+
+
+def prompt_budget_of(config: Any, budget: float | None, asked: float | None) -> float | None:
+    """The prompt budget of a call, checked. None if a prompt runs as all other tokens do."""
+    prompt_budget = config.prompt_budget if asked is None else asked
+    config.check_prompt_budget(prompt_budget)
+    return None if prompt_budget == 1 == (config.budget if budget is None else budget) else prompt_budget
+
+
+def _moved(decoder: Any, settings: dict[Unit, Setting], offsets: Tensor | None) -> dict[Unit, Setting]:
+    if offsets is None:
+        return settings
+    by_unit = dict(zip(decoder.costs.units, offsets, strict=True))
+    return {unit: Setting(own.capacity, own.threshold + by_unit[unit]) for unit, own in settings.items()}
+
+
+def want_only(decoder: Any, request: Request, columns: slice | Tensor) -> None:
+    """Let the last layer leave out the tokens of all other columns, unless anything else would see the difference."""
+    batch, config = request.batch, decoder.config
+    seen = request.learning or request.topk or request.wants_states or request.wants_router_logits
+    if seen or request.hold or request.replay or torch.compiler.is_compiling():
+        return
+    if not config.keep_kv or config.units == ["experts"]:
+        return
+    last, norm = (getattr(decoder.backbone, name) for name in (decoder.family.layers, decoder.family.final_norm))
+    if any(module._forward_hooks or module._forward_pre_hooks for module in (*last[-1].modules(), norm)):
+        return
+    wanted = torch.zeros(batch.length, dtype=torch.bool, device=batch.order.device)
+    wanted[columns] = True
+    request.wanted = batch.flatten(wanted.expand(batch.rows, -1)) | batch.first  # attention needs a query in each row
 
 
 def run_pass(
@@ -90,9 +139,11 @@ def run_pass(
     stores = () if cache is None or decoder.config.keep_kv else cache.layers
     entries: Any = {index: store.entries for index, store in enumerate(stores) if isinstance(store, RaggedLayer)}
     decisions, work = result.decisions, result.work
+    routed = Routed(request.settings, request.prompt, request.wanted if result.spared else None)
 
     def report() -> RoutingReport:
-        return make_report(decoder.costs, decoder.stock_layers(), batch, decisions(), entries, chosen.name, work)
+        layers = decoder.stock_layers()
+        return make_report(decoder.costs, layers, batch, routed, decisions(), entries, chosen.name, work)
 
     if trace is not None:
         trace.passes.append(Pass(chosen.name, fallback, report))
@@ -113,14 +164,16 @@ def run_pass(
 def _routing_loss(
     decoder: Any, request: Request, decisions: dict[Unit, Decision], report: RoutingReport | None
 ) -> Tensor:
-    batch, config, taught = request.batch, decoder.config, decisions
+    batch, config, prompt = request.batch, decoder.config, request.prompt
+    loss = torch.zeros_like(batch.order, dtype=torch.float32)
     if decisions and request.topk and not config.random_routing:
         loss = membership_loss(decisions.values(), batch)
-    elif decisions and report is not None and config.selection == "threshold":
-        loss = budget_loss(report, batch, config.target_budget(request.budget)).float()
-    else:
-        loss, taught = torch.zeros_like(batch.order, dtype=torch.float32), {}
+    elif report is not None and config.selection == "threshold":
+        if request.settings:
+            loss = loss + budget_loss(report, batch, config.target_budget(request.budget)).float()
+        if prompt is not None and prompt.settings:
+            loss = loss + budget_loss(report, batch, prompt.budget, prompt=True).float()
     # DDP waits for a gradient from every parameter, also from a unit that is dense at this budget.
-    idle = (decoder.routes[unit.name] for unit in decoder.costs.units if unit not in taught)
-    nothing = sum(0 * p.flatten()[0].to(loss.device) for r in idle for p in r.parameters() if p.requires_grad)
+    weights = (*decoder.routes.parameters(), *decoder.prompt_routes.parameters())
+    nothing = sum(0 * weight.flatten()[0].to(loss.device) for weight in weights if weight.requires_grad)
     return config.routing_loss_weight * loss + nothing

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .engine import Request, Result
 from .flops import Unit
-from .selection import Decision, Rule
+from .selection import Decision, Group, Rule
 from .units import Stage
 
 
@@ -40,6 +40,7 @@ class PlainEngine:
                 states.append(batch.unflatten(x))
             layer, store = layers[unit.layer], None if cache is None else cache.layers[unit.layer]
             stage = Stage(decoder.config, layer, unit.kind, batch, store, in_place, _rule(request, unit))
+            stage.wanted = request.wanted if unit.layer == len(layers) - 1 else None
             run = partial(_run_stage, decoder, request, unit, stage)
             recompute = checkpointing and layer.module.gradient_checkpointing  # every_n_layers leaves some out
             x, logits, *decision = decoder._gradient_checkpointing_func(run, x) if recompute else run(x)
@@ -47,13 +48,24 @@ class PlainEngine:
                 router_logits.append(logits)
             if decision:
                 decisions[unit] = Decision(*decision)
-        return Result(decoder.final_norm(x) if request.stream is None else x, lambda: decisions, states, router_logits)
+        hidden = decoder.final_norm(x) if request.stream is None else x
+        return Result(hidden, lambda: decisions, states, router_logits, spared=request.wanted is not None)
 
 
 def _rule(request: Request, unit: Unit) -> Rule | None:
     if (replay := request.replay) is not None:
         return lambda margin: replay[unit]
-    return None if request.hold is None else partial(request.hold.keep, unit)
+    return partial(request.hold.keep, unit) if request.hold is not None and unit in request.settings else None
+
+
+def _groups(decoder: Any, request: Request, unit: Unit) -> list[Group]:
+    prompt, groups = request.prompt, []
+    if unit in request.settings:
+        others = None if prompt is None else ~prompt.tokens
+        groups.append(Group(decoder.routes[unit.name], request.settings[unit], others))
+    if prompt is not None and unit in prompt.settings:
+        groups.append(Group(decoder.prompt_routes[unit.name], prompt.settings[unit], prompt.tokens))
+    return groups
 
 
 def _run_stage(decoder: Any, request: Request, unit: Unit, stage: Stage, x: Tensor) -> Any:
@@ -61,8 +73,8 @@ def _run_stage(decoder: Any, request: Request, unit: Unit, stage: Stage, x: Tens
     if request.learning or request.wants_router_logits:
         stage = replace(stage, router_logits=[])
     decision: tuple[Tensor, ...] = ()
-    if (setting := request.settings.get(unit)) is None:
-        x = stage.dense(x)
+    if groups := _groups(decoder, request, unit):
+        x, decision = stage.routed(x, groups, request.topk, request.masked)
     else:
-        x, decision = stage.routed(x, decoder.routes[unit.name], setting, request.topk, request.masked)
+        x = stage.dense(x)
     return x, stage.router_logits[0] if stage.router_logits else None, *decision

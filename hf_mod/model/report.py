@@ -1,6 +1,6 @@
 """What the routers decided in a forward pass, and what it cost."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .batch import Batch
 from .flops import Costs, Unit
+from .prompts import Prompt
 from .selection import Decision
 from .stock import StockLayer
 
@@ -28,16 +29,18 @@ class RoutingReport:
 
     Attributes:
         units: The routed units in the order in which they run, such as "attention_0" or "block_1".
-        scores: [units, rows, tokens]. NaN for padding, and for a unit that runs dense at this budget.
+        scores: [units, rows, tokens]. NaN for padding, and where a token met no router.
         margins: The same shape. How far the score that causal routing goes by is above its threshold.
         decisions: The same shape. True where the token ran the unit.
         shares: The same shape. How much of the unit the token ran: 0 or 1, or with no-op experts the share of its picks
             that were real. The other three then describe its first pick.
         flops: What these decisions cost, routers and bypasses included. In threshold training it has a gradient.
         projection_flops: The part of `flops` that is not attention's scores and values.
-        dense_flops: What the dense decoder would have spent.
+        dense_flops: What the dense decoder would have spent. Work in the last layer that it would have left out too,
+            as when only the last logits are wanted, counts in neither figure.
         executed_flops: What the engine really spent. It is above `flops` where computing a unit for every token and
             selecting afterwards is the faster way, as for a short prompt on a GPU.
+        prompt: [rows, tokens]. True where the token followed the prompt budget.
         engine: The engine that ran the pass.
     """
 
@@ -50,12 +53,31 @@ class RoutingReport:
     projection_flops: Tensor
     dense_flops: Tensor
     executed_flops: Tensor
+    prompt: Tensor
     engine: str = "torch"
 
     @property
     def budget(self) -> float:
         """The realised budget of the whole batch."""
         return float(self.flops.detach().sum() / self.dense_flops.sum())
+
+    @property
+    def prompt_budget(self) -> float | None:
+        """The budget realised on the tokens that followed the prompt budget, if any did."""
+        dense = self.dense_flops[self.prompt].sum()
+        return float(self.flops.detach()[self.prompt].sum() / dense) if dense else None
+
+
+class Routed(NamedTuple):
+    """Which tokens met a router, and which were left out of the last layer."""
+
+    units: Container[Unit]  # for the tokens outside the prompt
+    prompt: Prompt | None = None
+    wanted: Tensor | None = None
+
+    def tokens(self, unit: Unit, prompt: Tensor) -> Tensor:
+        by_prompt = self.prompt is not None and unit in self.prompt.settings
+        return (prompt & by_prompt) | (~prompt & (unit in self.units))
 
 
 def _keys_seen(batch: Batch, window: int | None, stored: Tensor) -> Tensor:
@@ -78,6 +100,7 @@ def make_report(
     costs: Costs,
     layers: Sequence[StockLayer],
     batch: Batch,
+    routed: Routed,
     decisions: dict[Unit, Decision],
     entries: dict[int, Tensor],
     engine: str,
@@ -92,15 +115,20 @@ def make_report(
     dense = projections + keys * costs.per_key
     scores, margins, shares = list[Tensor](), list[Tensor](), list[Tensor]()
     unscored = torch.full_like(dense, torch.nan, dtype=torch.float32)
-    discarded = torch.zeros_like(dense)
+    discarded, nobody = torch.zeros_like(dense), torch.zeros_like(batch.first)
+    prompt, last = nobody if routed.prompt is None else routed.prompt.tokens, layers[-1]
+    spared = nobody if routed.wanted is None else ~routed.wanted
     for unit in costs.units:
         layer, decision = layers[unit.layer], decisions.get(unit)
+        left_out = spared if layer is last else nobody
+        met = routed.tokens(unit, prompt) & ~left_out
         runs = torch.ones_like(dense) if decision is None else decision.straight_through(batch.first, dtype)
+        runs = runs.masked_fill(left_out, 1)  # for now: the last layer's work is taken off below, all at once
         if decision is not None:
             whole_qkv = engine == "torch" and layer.whole_qkv and not costs.as_saved
-            projections = projections + costs.projections(unit, runs, whole_qkv) - costs.projections(unit)
+            projections = projections + met * (costs.projections(unit, runs, whole_qkv) - costs.projections(unit))
             if work is not None:
-                discarded += _discarded(costs, unit, runs, work(decision.keep), in_sight[layer.window])
+                discarded += met * _discarded(costs, unit, runs, work(decision.keep), in_sight[layer.window])
         if unit.attends:
             seen = in_sight[layer.window]
             if not costs.keep_kv:
@@ -108,8 +136,14 @@ def make_report(
                 seen = _keys_seen(batch, layer.window, stored)
             keys = keys + runs * seen - in_sight[layer.window]
         for kept, values in zip((scores, margins), decision or (unscored, unscored), strict=False):
-            kept.append(batch.unflatten(values[:, 0] if values.ndim == 2 else values))
-        shares.append(batch.unflatten(runs.detach()))
+            kept.append(batch.unflatten((values[:, 0] if values.ndim == 2 else values).masked_fill(~met, torch.nan)))
+        shares.append(batch.unflatten(runs.detach().masked_fill(left_out, 0)))
+    if routed.wanted is not None:
+        unneeded = costs.projections(Unit(len(layers) - 1, "block")) - costs.kv
+        projections, keys = projections - spared.to(dtype) * unneeded, keys - spared * in_sight[last.window]
+        # A prompt's routers skip this layer anyway, so for them it is a saving.
+        as_dense = spared & ~prompt if routed.prompt is not None and routed.prompt.settings else spared
+        dense = dense - as_dense * (unneeded + in_sight[last.window] * costs.per_key)
     padding, ran = batch.column_order[:, batch.past :] < 0, torch.stack(shares)
     return RoutingReport(
         units=tuple(unit.name for unit in costs.units),
@@ -121,5 +155,6 @@ def make_report(
         projection_flops=batch.unflatten(projections),
         dense_flops=batch.unflatten(dense),
         executed_flops=batch.unflatten(projections + keys * costs.per_key + discarded),
+        prompt=batch.unflatten(prompt),
         engine=engine,
     )

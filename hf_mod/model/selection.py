@@ -1,6 +1,6 @@
 """Which tokens run a unit. The first token of a sequence always does: it is the attention sink."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +41,14 @@ class Decision(NamedTuple):
         return gate.masked_fill(first, 1)
 
 
+class Group(NamedTuple):
+    """The tokens that one router decides for."""
+
+    route: Route
+    setting: Setting
+    tokens: Tensor | None = None  # [tokens], bool; None for all
+
+
 def wants_topk(routing: str | None, by_default: bool) -> bool:
     """What a `routing` argument asks for."""
     if routing not in (None, "causal", "topk"):
@@ -60,6 +68,18 @@ def decide(route: Route, z: Tensor, batch: Batch, setting: Setting, topk: bool, 
     margin = causal - setting.threshold
     if topk and rule is None:
         return Decision(score, margin, top_k(ranking.detach(), batch, setting.capacity))
+    return Decision(score, margin, (margin > 0) | batch.first if rule is None else rule(margin))
+
+
+def decide_groups(groups: Sequence[Group], z: Tensor, batch: Batch, topk: bool, rule: Rule | None) -> Decision:
+    """Each token goes by its group's router. One that is in no group runs."""
+    if len(groups) == 1 and groups[0].tokens is None:
+        return decide(groups[0].route, z, batch, groups[0].setting, topk, rule)
+    score = margin = z.new_ones(len(z))
+    for route, setting, tokens in groups:
+        index = torch.arange(len(z), device=z.device) if tokens is None else tokens.nonzero()[:, 0]
+        own = route.router(z.index_select(0, index))[:, 0].to(z)
+        score, margin = score.index_copy(0, index, own), margin.index_copy(0, index, own - setting.threshold)
     return Decision(score, margin, (margin > 0) | batch.first if rule is None else rule(margin))
 
 

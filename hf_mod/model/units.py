@@ -1,5 +1,6 @@
 """Running one unit: score, select, gather, run, scatter."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +13,7 @@ from .cache import GrowingLayer
 from .configuration_mod import MoDConfig
 from .experts import against_no_ops, mix_experts, pick_experts, share_with_no_ops
 from .routers import Route
-from .selection import Decision, Rule, decide, split
+from .selection import Decision, Group, Rule, decide_groups, split
 from .stock import StockLayer
 
 
@@ -28,6 +29,7 @@ class Stage:
     in_place: bool = False  # whether nothing else needs the stream as it was
     rule: Rule | None = None
     router_logits: list[Tensor] | None = None  # takes those of a mixture of experts, if any token reaches it
+    wanted: Tensor | None = None  # [tokens], bool. The others get no update, but leave their keys and values.
 
     def update(self, x: Tensor, z: Tensor | None, chosen: Tokens, kept: Tensor | None = None) -> Tensor:
         """`f(x)` for the chosen tokens: what the unit adds to the residual stream."""
@@ -39,38 +41,50 @@ class Stage:
         return update
 
     def dense(self, x: Tensor) -> Tensor:
-        return self._add(x, None, self.update(x, None, self.batch.tokens))
+        tokens = self.batch.tokens if self.wanted is None else split(self.wanted, self.batch, None)[0]
+        return self._add(x, tokens.index, self.update(x, None, tokens))
 
     def routed(
-        self, x: Tensor, route: Route, setting: Setting, topk: bool = False, masked: bool = False
+        self, x: Tensor, groups: Sequence[Group], topk: bool = False, masked: bool = False
     ) -> tuple[Tensor, Decision]:
         if self.kind == "experts":
-            return self.with_no_ops(x, route, setting, masked and self.config.trains_masked)
-        return self.masked(x, route, setting) if masked else self.gathered(x, route, setting, topk)
+            return self.with_no_ops(x, groups[0].route, groups[0].setting, masked and self.config.trains_masked)
+        closed = masked and all(group.tokens is not None and not group.setting.capacity for group in groups)
+        if masked and not closed:  # a unit that a prompt never runs has nothing to teach its router
+            return self.masked(x, groups)
+        return self.gathered(x, groups, topk, masked)
 
-    def gathered(self, x: Tensor, route: Route, setting: Setting, topk: bool) -> tuple[Tensor, Decision]:
-        """The unit runs on the chosen tokens alone, and the bypass on the others."""
+    def gathered(self, x: Tensor, groups: Sequence[Group], topk: bool, masked: bool) -> tuple[Tensor, Decision]:
+        """The unit runs on the chosen tokens alone, and a bypass on the others."""
         z = self.layer.normalise(x)
-        decision = decide(route, z, self.batch, setting, topk, self.rule)
-        chosen, skipped = split(decision.keep, self.batch, setting.capacity if topk else None)
+        decision = decide_groups(groups, z, self.batch, topk, self.rule)
+        if self.wanted is not None:
+            decision = decision._replace(keep=decision.keep & self.wanted)
+        capacity = groups[0].setting.capacity if topk and self.rule is None else None
+        chosen, skipped = split(decision.keep, self.batch, capacity)
         update = self.update(x, z, chosen)
         if self.config.gate != "none" or (topk and decision.score.requires_grad):
             update = update * chosen.take(decision.gate(self.config.gate, self.batch.first))[:, None]
         x = self._add(x, chosen.index, update.to(x.dtype))
-        if route.bypass is not None and (len(skipped) or topk):  # in training, even no tokens give it a gradient
-            x = x.index_add_(0, skipped, route.bypass(z.index_select(0, skipped)).to(x))
+        skipped = skipped if self.wanted is None else skipped[self.wanted[skipped]]
+        for route, _, tokens in groups:
+            own = skipped if tokens is None else skipped[tokens[skipped]]
+            if route.bypass is not None and (len(own) or topk or masked):  # even no tokens give it a gradient
+                x = x.index_add_(0, own, route.bypass(z.index_select(0, own)).to(x))
         return x, decision
 
-    def masked(self, x: Tensor, route: Route, setting: Setting) -> tuple[Tensor, Decision]:
+    def masked(self, x: Tensor, groups: Sequence[Group]) -> tuple[Tensor, Decision]:
         """Threshold training. A router learns from what either choice would give, so both are computed."""
         z = self.layer.normalise(x)
-        decision = decide(route, z.detach(), self.batch, setting, topk=False)
+        decision = decide_groups(groups, z.detach(), self.batch, False, None)
         update = self.update(x, z, self.batch.tokens, None if self.config.keep_kv else decision.keep)
         runs = decision.straight_through(self.batch.first)
         gate = 1 if self.config.gate == "none" else decision.gate(self.config.gate, self.batch.first)
         update = update * (runs * gate)[:, None]
-        if route.bypass is not None:
-            update = update + (1 - runs)[:, None] * route.bypass(z).to(x.device)
+        for route, _, tokens in groups:
+            if route.bypass is not None:
+                skips = 1 - runs if tokens is None else (1 - runs) * tokens
+                update = update + skips[:, None] * route.bypass(z).to(x.device)
         return x + update.to(x.dtype), decision
 
     def with_no_ops(self, x: Tensor, route: Route, setting: Setting, masked: bool) -> tuple[Tensor, Decision]:

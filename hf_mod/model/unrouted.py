@@ -26,7 +26,7 @@ class TorchEngine(PlainEngine):
 
 def backbone_can_run(decoder: Any, request: Request) -> bool:
     batch, wants_more = request.batch, request.wants_states or request.wants_router_logits
-    if request.settings or request.stream is not None or decoder.training or wants_more:
+    if request.settings or request.prompt or request.stream is not None or decoder.training or wants_more:
         return False
     return batch.start is None and len(batch.order) > 0 and (request.cache is None or decoder.config.keep_kv)
 

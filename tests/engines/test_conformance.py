@@ -36,6 +36,13 @@ ROUTINGS = {
     "predictor": {"selection": "topk", "causal": "predictor", "capacity": 0.5},
     "random": {"selection": "topk", "random_routing": True, "capacity": 0.5, "gate": "sigmoid"},
 }
+PROMPTS = {
+    "alone": {"prompt_budget": 0.6, "budget": 1.0, "budgets": [1.0]},
+    "with routed answers": {"prompt_budget": 0.6},
+    "dense, with routed answers": {"prompt_budget": 1.0, "budget": 0.6},
+    "with held answers": {"prompt_budget": 0.6, "hold_budget": True},
+    "closed units": {"prompt_budget": 0.6, "budget": 1.0},
+}
 
 
 def features(model, **options):
@@ -50,6 +57,7 @@ def features(model, **options):
         "random routing": config.random_routing,
         "top-k": options.get("routing") == "topk",
         "packed": "position_ids" in options,
+        "prompt": "prompt_length" in options,
     }
     return {name for name, there in present.items() if there}
 
@@ -138,6 +146,41 @@ def test_every_family_without_a_cache(target, name):
 @pytest.mark.parametrize(("name", "preset"), [("llama", "retrofit"), ("gpt2", "paper"), ("gemma2", "retrofit")])
 def test_routing_off(target, name, preset):
     check(target, tiny.routed(name, preset), tiny.token_ids(1, 14), pieces=PIECES, budget=1.0)
+
+
+@pytest.mark.parametrize("pieces", [None, (4, 6, 1, 3)])
+@pytest.mark.parametrize(("name", "routing"), list(zip(itertools.cycle(["llama", "gemma2", "gpt2"]), PROMPTS)))
+def test_prompt_routing(target, name, routing, pieces):
+    model, lengths = tiny.routed(name, prompt_tail=2, **PROMPTS[routing]), torch.tensor([11, 3, 7])
+    if routing == "closed units":
+        model.model.prompt_table.capacities[:, -3:] = 0
+    check(target, model, tiny.token_ids(3, 14), PADDED, pieces, prompt_length=lengths)
+
+
+@pytest.mark.parametrize(
+    ("name", "routing", "keep"),
+    [
+        ("llama", {"budget": 1.0}, 1),
+        ("gemma2", {"gate": "sigmoid"}, 3),
+        ("gpt2", {"units": ["block"]}, torch.tensor([4, 12])),
+        ("qwen2", {"prompt_budget": 0.6, "prompt_tail": 3}, 1),
+    ],
+    ids=str,
+)
+def test_the_last_layer_spares_tokens_whose_logits_are_not_wanted(target, name, routing, keep):
+    model, trace = tiny.routed(name, **routing), Trace()
+    options = {"prompt_length": 14} if "prompt_budget" in routing else {}
+    if features(model, **options) & target.lacks or (target.engine == "cuda" and "units" in routing):
+        pytest.skip("this target refuses it")
+    model.to(target.device).set_engine(target.engine)
+    inputs = on(target, {"input_ids": tiny.token_ids(3, 14), "attention_mask": PADDED, **options})
+    whole, some = model(**inputs, output_routing=True), model(**inputs, logits_to_keep=keep, trace=trace)
+    columns = slice(-keep, None) if isinstance(keep, int) else keep
+    torch.testing.assert_close(some.logits, whole.logits[:, columns], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(some.cache.layers[-1].keys, whole.cache.layers[-1].keys, atol=1e-4, rtol=1e-4)
+    if target.engine != "cuda":
+        assert not trace.reports()[0].decisions[-1, 0, 1:4].any()
+        assert trace.reports()[0].flops.sum() < whole.routing.flops.sum()
 
 
 @pytest.mark.parametrize(("name", "routing"), list(zip(itertools.cycle(["mistral", "gpt2"]), ROUTINGS)))

@@ -99,7 +99,7 @@ def test_a_cache_can_replay_a_topk_pass(preset):
 def test_a_trace_of_generate_has_the_report_of_each_pass(preset):
     """The reports are made at the end, when the cache has long moved on."""
     model, trace = build(preset=preset), Trace()
-    text = model.generate(IDS, attention_mask=MASK, max_new_tokens=5, eos_token_id=None, trace=trace)
+    text = model.generate(IDS, attention_mask=MASK, max_new_tokens=5, eos_token_id=None, trace=trace, logits_to_keep=0)
     whole = model(text[:, :-1], torch.cat([MASK, MASK[:, -4:]], 1), output_routing=True).routing
     reports = trace.reports()
     assert [report.flops.shape[1] for report in reports] == [12, 1, 1, 1, 1]

@@ -51,7 +51,8 @@ class CpuEngine:
 
 
 def _unreadable(plan: Plan) -> str | None:
-    scorers = (matrix for routing in plan.routing.values() for matrix in (routing.router, *(routing.predictor or ())))
+    routings = *plan.routing.values(), *plan.prompt_routing.values()
+    scorers = (matrix for routing in routings for matrix in (routing.router, *(routing.predictor or ())))
     tensors = (tensor for matrix in scorers for tensor in (matrix.weight, matrix.bias))
     if any(tensor is None or tensor.dtype != torch.float32 or not tensor.is_contiguous() for tensor in tensors):
         return "a router is not stored in float32"

@@ -51,7 +51,7 @@ class _Pass:
         at_once = min(tokens, records.TOKENS_AT_ONCE)
         words = {"h": at_once * width, "inner": at_once * self.tables.inner_width}
         words |= {"saved": at_once * width * (self.config.gate != "none"), "blocks": 2 * at_once + 2}
-        words |= dict.fromkeys(("every", "chosen", "skipped"), 2 * tokens)
+        words |= dict.fromkeys(("every", "chosen", "skipped", "prompt_skipped"), 2 * tokens)
         words |= dict.fromkeys(("slots", "before"), rows * (self.columns + 1))
         offsets, end = {}, 0
         for name, size in words.items():
@@ -64,6 +64,8 @@ class _Pass:
         fields = {"tokens": self.tokens, "rows": batch.rows, "length": batch.length, "past": batch.past}
         fields |= {"cells": address(batch.cells), "order": address(batch.order), "first": address(batch.first)}
         fields |= {"start": address(batch.start), "column_order": address(batch.column_order if batch.padded else None)}
+        prompt = self.request.prompt
+        fields["prompt"] = address(np.zeros(self.tokens, bool) if prompt is None else prompt.tokens)
         if batch.rotary and self.tables.rotary_kinds:
             angles = torch.stack([part for kind in self.tables.rotary_kinds for part in batch.rotary[kind]])
             fields |= {"rotary": address(angles, torch.float32), "rotary_dim": angles.shape[-1]}
@@ -80,8 +82,8 @@ class _Pass:
                 random[index] = random_scores(self.plan.routing[unit].random_seed or 0, self.batch)
             fields["random"] = address(random)
         if request.replay is not None:
-            for index, unit in self._routed():
-                self.keeps[index] = request.replay[unit].numpy()
+            for index, unit in enumerate(request.units):
+                self.keeps[index] = request.replay[unit].numpy() if request.is_routed(unit) else True
             return fields | {"selection": records.REPLAY}
         if request.hold is not None:
             return fields | self._accounts(request.hold)
@@ -139,6 +141,8 @@ class _Pass:
 
     def _units(self) -> np.ndarray:
         request, tables, rows = self.request, self.tables, []
+        prompt_settings = {} if request.prompt is None else request.prompt.settings
+        wanted, last = self._address(request.wanted), len(tables.mlp) - 1
         shared = None  # without a cache, each layer writes over the last one's keys and values
         for index, unit in enumerate(request.units):
             attends, room = unit.attends, (0,) * 5
@@ -147,10 +151,13 @@ class _Pass:
             elif attends:
                 room = shared = shared or self._room(GrowingLayer() if self.config.keep_kv else RaggedLayer(), index)
             halves = tables.attention[unit.layer] * attends, tables.mlp[unit.layer] * (unit.kind != "attention")
-            if (setting := request.settings.get(unit)) is None:
-                rows.append((*halves, 0, *room, 0.0, 0.0))
-            else:
-                rows.append((*halves, tables.routing[unit], *room, float(setting.threshold), setting.capacity))
+            routing, threshold, capacity, prompt_routing, prompt_threshold = 0, 0.0, 0.0, 0, 0.0
+            if own := request.settings.get(unit):
+                routing, threshold, capacity = tables.routing[unit], float(own.threshold), own.capacity
+            if own := prompt_settings.get(unit):
+                prompt_routing, prompt_threshold = tables.prompt_routing[unit], float(own.threshold)
+            places = routing, prompt_routing, wanted * (unit.layer == last)
+            rows.append((*halves, *places, *room, threshold, prompt_threshold, capacity))
         return np.array(rows, records.UNIT)
 
     def run(self) -> Result:
@@ -166,7 +173,9 @@ class _Pass:
             state = filled(records.PASS, fields)
             launch(tables.lead, state.ctypes.data, tables.scratch_floats)
         self._commit(table)
-        return Result(self.x, partial(_decisions, request.units, request.settings, self.scores, self.keeps))
+        routed = request.settings if request.prompt is None else request.settings | request.prompt.settings
+        decisions = partial(_decisions, request.units, routed, self.scores, self.keeps)
+        return Result(self.x, decisions, spared=request.wanted is not None)
 
 
 def _decisions(order: list[Unit], routed: Any, scores: np.ndarray, keeps: np.ndarray) -> dict[Unit, Decision]:

@@ -76,15 +76,17 @@ def _routing(routing: Routing) -> tuple[Any, ...]:
 
 
 class Tables:
-    """`attention` and `mlp` have each layer's address, and `routing` each routed unit's."""
+    """`attention` and `mlp` have each layer's address, and `routing` and `prompt_routing` each routed unit's."""
 
     def __init__(self, plan: Plan) -> None:
         shape, self._arrays = plan.shape, list[np.ndarray]()
         self.rotary_kinds = list(dict.fromkeys(layer.rotary_kind for layer in plan.attention if layer.rotates))
         self.attention = self._hold([_attention(each, self.rotary_kinds) for each in plan.attention], records.ATTENTION)
         self.mlp = self._hold(list(map(_mlp, plan.mlp)), records.MLP)
-        routings = self._hold(list(map(_routing, plan.routing.values())), records.ROUTING)
-        self.routing = dict(zip(plan.routing, routings, strict=True))
+        self.routing, self.prompt_routing = (
+            dict(zip(each, self._hold(list(map(_routing, each.values())), records.ROUTING), strict=True))
+            for each in (plan.routing, plan.prompt_routing)
+        )
         self.final_norm = self._hold([_norm(plan.final_norm)], records.NORM)[0]
         self.lead = compiled(units.run_units)
         kernels = stream.score, stream.gather, stream.add, attention.store, attention.attend
@@ -94,7 +96,8 @@ class Tables:
             "norm": NORMS[plan.norm],
             "epsilon": plan.epsilon,
         }
-        ranks = (routing.bypass[0].outputs for routing in plan.routing.values() if routing.bypass)
+        routings = *plan.routing.values(), *plan.prompt_routing.values()
+        ranks = (routing.bypass[0].outputs for routing in routings if routing.bypass)
         self.inner_width = max(shape.mlp_width, max(shape.heads, 2 * shape.kv_heads) * shape.head_dim, *ranks)
         queries = max(records.TASK_QUERIES, shape.heads // shape.kv_heads)
         attending = queries * (records.TASK_KEYS + 2 * shape.head_dim + 2) + 3 * records.TASK_KEYS * shape.head_dim

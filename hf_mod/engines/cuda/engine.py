@@ -108,6 +108,8 @@ def _kind(request: Request) -> str:
 def _lacks(config: Any, request: Request) -> str | None:
     if not len(request.batch.order):
         return "the input is all padding"
+    if request.prompt is not None:
+        return "it has no prompt routing"
     if not config.keep_kv and (request.settings or request.cache is not None):
         return "it needs the keys and values of skipped tokens (keep_kv=True)"
     if not request.settings:

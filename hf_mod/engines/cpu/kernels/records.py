@@ -39,8 +39,11 @@ MLP = _record("activation", norm=NORM, after=NORM, gate=MATRIX, up=MATRIX, down=
 ROUTING = _record("", **dict.fromkeys(("router", "hidden", "output", "down", "up"), MATRIX))
 
 # One unit of one pass. Keys and values are [rows, heads, room, head_dim]. With `entries`, [rows, columns] of int32,
-# there is one row, a pool with `stored` entries in use.
-UNIT = _record("attention mlp routing keys values room entries stored", "threshold capacity")
+# there is one row, a pool with `stored` entries in use. If there are flags in `wanted`, the other tokens get no update.
+UNIT = _record(
+    "attention mlp routing prompt_routing wanted keys values room entries stored",
+    "threshold prompt_threshold capacity",
+)
 # With `hold_budget`, what `holding.spend` needs of each unit.
 ACCOUNT = _record("opening cached in_sight debts drops_kv", "price per_key slack")
 
@@ -48,7 +51,7 @@ PASS = _record(
     # The model, and its kernels.
     "width heads kv_heads head_dim norm gate keep_kv final_norm score gather store attend add "
     # The batch: [tokens] each, but `column_order`, which is [rows, past + length] or none without padding.
-    "tokens rows length past cells order first start column_order "
+    "tokens rows length past cells order first prompt start column_order "
     # Cosines and sines, [kinds, 2, tokens, rotary_dim].
     "rotary rotary_dim "
     # Units `begin` to `end` run. `scores`, `margins`, `keeps` and any `random` scores are [units, tokens].
@@ -56,7 +59,7 @@ PASS = _record(
     # The stream, [tokens, width], and buffers for the tokens that go through a unit together.
     "x h inner saved "
     # Lists of tokens, and each row's stored keys: their `slots` in the cache, and how many come `before` each order.
-    "every chosen skipped blocks slots before indexed",
+    "every chosen skipped prompt_skipped blocks slots before indexed",
     "epsilon",
 )
 

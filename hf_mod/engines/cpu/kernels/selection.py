@@ -30,14 +30,14 @@ def _top_k(state: Any, capacity: float, ranking: Any, keeps: Any) -> None:
 
 
 @jit
-def select(state: Any, unit: Any, index: int) -> int:
-    """From the unit's scores, fill its margins and decisions, `state.chosen` and `state.skipped`. Returns how many
-    tokens are chosen."""
+def decide(state: Any, unit: Any, index: int) -> None:
+    """From the unit's scores, fill its margins and decisions."""
     count, first, offset = state.tokens, flags(state.first, 0), index * state.tokens
     margins, keeps = floats(state.margins, offset), flags(state.keeps, offset)
+    prompt, scores = flags(state.prompt, 0), floats(state.random or state.margins, offset)
     for token in range(count):
-        margins[token] = (floats(state.random, offset) if state.random else margins)[token] - f32(unit.threshold)
-    if state.selection == THRESHOLD:
+        margins[token] = scores[token] - f32(unit.prompt_threshold if prompt[token] else unit.threshold)
+    if state.selection == THRESHOLD or (state.selection == HOLD and not unit.routing):
         for token in range(count):
             keeps[token] = margins[token] > 0 or first[token] != 0
     elif state.selection == TOP_K:
@@ -51,6 +51,7 @@ def select(state: Any, unit: Any, index: int) -> int:
             count,
             margins,
             first,
+            prompt,
             integers(state.token_rows, 0),
             integers(account.in_sight, 0),
             integers(state.all_keys, 0),
@@ -58,11 +59,23 @@ def select(state: Any, unit: Any, index: int) -> int:
             keeps,
             doubles(account.debts, 0),
         )
-    chosen = 0
-    for token in range(count):
-        if keeps[token]:
+
+
+@jit
+def sort_tokens(state: Any, unit: Any, index: int) -> tuple[int, int, int]:
+    """Fill `state.chosen`, `state.skipped` and `state.prompt_skipped`, and return their lengths."""
+    keeps, routed = flags(state.keeps, index * state.tokens), unit.routing or unit.prompt_routing
+    chosen = skipped = prompt_skipped = 0
+    for token in range(state.tokens):
+        if unit.wanted and not flags(unit.wanted, 0)[token]:
+            keeps[token] = 0
+        elif not routed or keeps[token]:
             integers(state.chosen, 0)[chosen] = token
             chosen += 1
+        elif flags(state.prompt, 0)[token]:
+            integers(state.prompt_skipped, 0)[prompt_skipped] = token
+            prompt_skipped += 1
         else:
-            integers(state.skipped, 0)[token - chosen] = token
-    return chosen
+            integers(state.skipped, 0)[skipped] = token
+            skipped += 1
+    return chosen, skipped, prompt_skipped

@@ -4,6 +4,7 @@ from typing import Any
 
 from hf_mod.engines.cpu.kernels.functions import copy, fill, normalise, read_norm, sigmoid
 from hf_mod.engines.cpu.kernels.native import (
+    flags,
     floats,
     inlined,
     integers,
@@ -45,10 +46,15 @@ def _affine(matrix: Any, output: int, x: Any) -> Any:
 def score(address: int, task: int, scratch: int) -> None:
     """The router's scores go to `job.x`, and to `job.y` the predictor's if there is one, or else the same."""
     job = job_at(address)
-    state, routing = pass_at(job.state), routing_at(unit_at(job.unit).routing)
+    state, unit = pass_at(job.state), unit_at(job.unit)
     width, learned = state.width, _learned(state, job.norm, scratch)
     z, hidden = floats(scratch, 2 * width), floats(scratch, 3 * width)
     for token in _share(job, task):
+        own = unit.prompt_routing if flags(state.prompt, 0)[token] else unit.routing
+        if not own or (unit.wanted and not flags(unit.wanted, 0)[token]):
+            floats(job.x, 0)[token] = floats(job.y, 0)[token] = 1.0  # a missing router's threshold is 0, so it runs
+            continue
+        routing = routing_at(own)
         normalise(state, floats(state.x, token * width), width, learned, z)
         floats(job.x, 0)[token] = causal = _affine(routing.router, 0, z)
         if routing.hidden.weight:

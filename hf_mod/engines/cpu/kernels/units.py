@@ -22,7 +22,7 @@ from hf_mod.engines.cpu.kernels.native import (
 )
 from hf_mod.engines.cpu.kernels.products import plan_product
 from hf_mod.engines.cpu.kernels.records import NO_GATE, SIGMOID, TOKENS_AT_ONCE, UNIT
-from hf_mod.engines.cpu.kernels.selection import select
+from hf_mod.engines.cpu.kernels.selection import decide, sort_tokens
 from hf_mod.engines.cpu.kernels.team import job_of, run_jobs
 
 TASK_TOKENS = 16
@@ -114,9 +114,10 @@ def _gate(state: Any, scores: Any, tokens: int, count: int) -> None:
 
 
 @jit
-def _bypass(team: Any, state: Any, routing: Any, total: int) -> None:
-    for start in range(0, total, TOKENS_AT_ONCE):
-        some, count = state.skipped + 8 * start, min(TOKENS_AT_ONCE, total - start)
+def _bypass(team: Any, state: Any, address: int, tokens: int, total: int) -> None:
+    routing = routing_at(address)
+    for start in range(0, total if address and routing.down.weight else 0, TOKENS_AT_ONCE):
+        some, count = tokens + 8 * start, min(TOKENS_AT_ONCE, total - start)
         _each_token(team, state, state.gather, 0, some, count, 0, state.h)
         _multiply(team, routing.down, state.h, count, state.inner)
         _add_product(team, state, routing.up, 0, some, count)
@@ -126,10 +127,11 @@ def _bypass(team: Any, state: Any, routing: Any, total: int) -> None:
 def _run_unit(team: Any, state: Any, index: int) -> None:
     unit, offset = unit_at(state.units + index * _UNIT_BYTES), 4 * index * state.tokens
     job_of(team, 0).unit = address_of(unit)
-    chosen, total = state.every, state.tokens
-    if unit.routing:
-        _each_token(team, state, state.score, 0, 0, total, state.scores + offset, state.margins + offset)
-        chosen, total = state.chosen, select(state, unit, index)
+    if unit.routing or unit.prompt_routing:
+        _each_token(team, state, state.score, 0, 0, state.tokens, state.scores + offset, state.margins + offset)
+        decide(state, unit, index)
+    chosen = state.chosen
+    total, skipped, prompt_skipped = sort_tokens(state, unit, index)
     if unit.attention:
         sources, count = (state.every, state.tokens) if state.keep_kv else (chosen, total)
         _store_keys(team, state, unit, sources, count)
@@ -142,8 +144,8 @@ def _run_unit(team: Any, state: Any, index: int) -> None:
             _mlp(team, state, unit, some, count, 0 if unit.attention else saved)
         if saved:
             _gate(state, floats(state.scores + offset, 0), some, count)
-    if unit.routing and routing_at(unit.routing).down.weight:
-        _bypass(team, state, routing_at(unit.routing), state.tokens - total)
+    _bypass(team, state, unit.routing, state.skipped, skipped)
+    _bypass(team, state, unit.prompt_routing, state.prompt_skipped, prompt_skipped)
 
 
 def run_units(address: int, argument: int, unused: int) -> None:
