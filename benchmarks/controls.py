@@ -18,6 +18,7 @@ from hf_mod.convert.calibration import fit_units
 from hf_mod.convert.sampling import calibration_windows
 from hf_mod.convert.source import attach_routing, cast_weights
 from hf_mod.convert.stream import Stream
+from hf_mod.data.samples import Samples
 from hf_mod.evaluate import measure
 from hf_mod.finetune.batches import Batches
 from hf_mod.finetune.choices import gather
@@ -122,4 +123,5 @@ def run_control(
     student.learning(False)
     cast_weights(model, torch.float32)
     original = load_model(name, None, "float32")
-    return measure(model, load_windows(test, None, tokenizer, config, length).evenly(32), original)
+    windows = Samples.plain(load_windows(test, None, tokenizer, config, length).evenly(32))
+    return measure(model, windows.without_prompts(), original)

@@ -33,6 +33,7 @@ from hf_mod.convert.request import configure, refuse_without_calibration
 from hf_mod.convert.sampling import CHECK_WINDOWS, calibration_windows
 from hf_mod.convert.source import Source, attach_routing, without_backbone
 from hf_mod.data import Data
+from hf_mod.data.samples import Samples
 from hf_mod.evaluate import measure
 from hf_mod.hub.upload import destination, retry_advice, upload
 from hf_mod.model.choice import check_engine
@@ -161,7 +162,8 @@ def _calibrated_routing(
     fit_routing(model, windows, scratch, seed)
     step.settings |= {"tokens": windows.numel(), "dtype": dtype_name(dense.dtype)}
     step.checks["logit_difference"] = _compare(model, dense, windows[:1, :64])
-    step.results = measure(model, windows[:CHECK_WINDOWS] if held_out is None else held_out)
+    checked = Samples.plain(windows[:CHECK_WINDOWS] if held_out is None else held_out)
+    step.results = measure(model, checked.without_prompts())
     step.results["held_out"] = held_out is not None
     return routing_state(model)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_mod.data.samples import Samples
 from hf_mod.evaluate import measure
 from hf_mod.finetune.batches import Batches, Totals, stack, whole_windows
 from hf_mod.finetune.coordinates import Coordinates, find_coordinates
@@ -156,7 +157,7 @@ class Loop:
         student = self.student
         student.learning(False)
         try:
-            return measure(student.model, self.batches.checked, student.teacher, student.dense, show)
+            return measure(student.model, Samples.as_marked(self.batches.checked), student.teacher, student.dense, show)
         finally:
             student.learning()
 

@@ -25,6 +25,7 @@ def record_evaluation(model: Name, data: Data, **options: Any) -> dict[str, Any]
     figures = evaluate(model, data, **options)
     settings = {name: options.get(name) for name in ("column", "budget", "hold_budget")}
     settings |= {} if options.get("capacity") is None else {"capacity": options["capacity"]}
+    settings |= {} if figures["prompt_budget"] is None else {"prompt_budget": figures["prompt_budget"]}
     settings |= {name: figures[name] for name in ("packing", "loss_on") if figures[name] not in ("joined", "all")}
     settings |= {name: figures[name] for name in ("reference", "windows", "length", "dtype", "quantize")}
     step = Step("eval", settings, results=figures, seconds=time.monotonic() - started)

@@ -57,7 +57,7 @@ def check_enough(tokens: int) -> None:
         raise MoDError(f"There is too little text to learn from: {tokens} tokens. Give a few thousand or more.")
 
 
-def _load_text(
+def load_text(
     data: Data, column: str | None, tokenizer: Any, config: PreTrainedConfig, limit: int = TOKEN_LIMIT
 ) -> Tokens:
     tokens = load_tokens(data, tokenizer, column=column, limit=limit)
@@ -70,7 +70,7 @@ def _load_text(
 def load_windows(
     data: Data, column: str | None, tokenizer: Any, config: PreTrainedConfig, length: int, to_learn: bool = False
 ) -> Windows:
-    tokens = _load_text(data, column, tokenizer, config)
+    tokens = load_text(data, column, tokenizer, config)
     if to_learn:
         check_enough(len(tokens))
     return tokens.windows(length)
@@ -88,5 +88,5 @@ def load_examples(
 ) -> Packed:
     check_choice("--packing", packing, PACKINGS)
     check_choice("--loss-on", loss_on, LOSS_ON)
-    tokens = _load_text(data, column, tokenizer, config, limit)
+    tokens = load_text(data, column, tokenizer, config, limit)
     return tokens.packed(length, apart=packing == "apart", answers_only=loss_on == "answers")

@@ -6,14 +6,18 @@ from hf_mod.cli import options
 from hf_mod.cli.allocator import reuse_freed_memory
 from hf_mod.cli.tables import show_json, show_quality
 
+PACKING_DEFAULT = "[default: joined; with a prompt budget, chats and replies are apart]"
+LOSS_ON_DEFAULT = "[default: all; with a prompt budget, answers]"
+
 
 def command(
     model: options.Model,
     data: Annotated[list[str], Option(help=options.DATA_HELP)],
     column: options.Column = None,
-    packing: Annotated[str, Option(help=options.PACKING_HELP)] = "joined",
-    loss_on: Annotated[str, Option(help=options.LOSS_ON_HELP)] = "all",
+    packing: Annotated[str | None, Option(help=f"{options.PACKING_HELP} {PACKING_DEFAULT}")] = None,
+    loss_on: Annotated[str | None, Option(help=f"{options.LOSS_ON_HELP} {LOSS_ON_DEFAULT}")] = None,
     budget: options.Budget = None,
+    prompt_budget: options.PromptBudget = None,
     capacity: options.Capacity = None,
     hold_budget: options.HoldBudget = None,
     reference: Annotated[str | None, Option(help="The dense model. [default: the original]")] = None,
@@ -38,6 +42,7 @@ def command(
         packing=packing,
         loss_on=loss_on,
         budget=budget,
+        prompt_budget=prompt_budget,
         capacity=options.capacity(capacity),
         hold_budget=hold_budget,
         reference=reference,

@@ -10,6 +10,7 @@ from hf_mod.model.errors import MoDError
 Model = Annotated[str, Argument(metavar="MODEL", help="The folder or Hub id of a converted model.")]
 Out = Annotated[str, Argument(metavar="OUT", help="A new folder for the result.")]
 Budget = Annotated[float | None, Option(help="Decoder FLOPs as a share of dense; 1.0 turns routing off.")]
+PromptBudget = Annotated[float | None, Option(help="In place of --budget for a prompt's tokens.")]
 Capacity = Annotated[
     str | None,
     Option(metavar="SHARE[,SHARE...]", help="With top-k, in place of --budget: for all routed layers, or for each."),

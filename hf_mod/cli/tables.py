@@ -42,24 +42,46 @@ def show_quality(text: str, figures: dict[str, Any], before: dict[str, Any] | No
         ("Perplexity ratio", 1, "perplexity_ratio", "{:.3f}".format),
         ("KL from dense (nats per token)", 0, "kl", "{:.3f}".format),
         ("Top-1 agreement", 1, "top1_agreement", "{:.1%}".format),
+        ("Realised prompt budget", 1, "realised_prompt_budget", "{:.3f}".format),
         ("Realised budget", 1, "realised_budget", "{:.3f}".format),
         ("Whole-model FLOP share", 1, "model_flop_share", "{:.3f}".format),
         ("Cache for one window", figures["dense_cache_bytes"], "cache_bytes", megabytes),
     ]
     dense = {key: value for _, value, key, _ in rows}
     columns = sides if figures["dense_perplexity"] is None else {"dense": dense} | sides
+    setting = f"Budget {figures['budget']:g}"
+    if figures.get("prompt_budget") is not None:
+        setting = f"Answers at prompt budget {figures['prompt_budget']:g} and {setting.lower()}"
     show(
-        f"Budget {figures['budget']:g} on {text}: {figures['windows']} x {figures['length']} tokens, "
+        f"{setting} on {text}: {figures['windows']} x {figures['length']} tokens, "
         f"{figures['dtype']}, causal routing{', budget held' if figures.get('hold_budget') else ''}",
         ["", *columns],
         (
             [label, *(form(c[key]) for c in columns.values())]
             for label, _, key, form in rows
-            if figures[key] is not None
+            if all(side.get(key) is not None for side in sides.values())
         ),
     )
+    if figures.get("kinds"):
+        show_kinds(figures["kinds"])
     if figures["causal_prediction"]:
         show_prediction(figures["causal_prediction"])
+
+
+def show_kinds(kinds: dict[str, dict[str, Any]]) -> None:
+    routes_prompts = any(kind["realised_prompt_budget"] is not None for kind in kinds.values())
+    budget = "prompt budget" if routes_prompts else "budget"
+    columns = {
+        "Scored tokens": ("scored_tokens", "{:,}"),
+        "Perplexity ratio": ("perplexity_ratio", "{:.3f}"),
+        "KL": ("kl", "{:.3f}"),
+        f"Realised {budget}": (f"realised_{budget.replace(' ', '_')}", "{:.3f}"),
+    }
+    rows = (
+        [name, *("n/a" if kind[key] is None else form.format(kind[key]) for key, form in columns.values())]
+        for name, kind in kinds.items()
+    )
+    show("By kind of text", ["", *columns], rows)
 
 
 def show_prediction(figures: dict[str, Any]) -> None:

@@ -50,9 +50,15 @@ class Samples:
         return cls(ids, positions, positions >= 0, in_prompt, ~in_prompt & (positions > 0), (kind,) * count)
 
     @classmethod
+    def as_marked(cls, examples: Iterable[Example], kind: str = TEXT) -> Samples:
+        """Without prompts. The examples' targets are scored."""
+        ids, positions, real, targets = (torch.stack(field) for field in zip(*examples, strict=True))
+        return cls(ids, positions, real, torch.zeros_like(real), targets, (kind,) * len(ids))
+
+    @classmethod
     def from_examples(cls, examples: Iterable[Example], kind: str = TEXT) -> Samples:
         """Each document's prompt ends before its last answer. One without both parts counts as plain text."""
-        ids, positions, real, targets = (torch.stack(field) for field in zip(*examples, strict=True))
+        ids, positions, real, _, targets = cls.as_marked(examples)._tensors
         prompt, scored = torch.zeros_like(real), torch.zeros_like(real)
         for row, start, end in _documents(positions, real):
             answers = targets[row, start:end]

@@ -1,0 +1,96 @@
+"""`eval` with a prompt budget: what is the prompt, what is scored, and what is reported."""
+
+import json
+import math
+
+import pytest
+import tiny
+import torch
+
+from hf_mod import MoDError
+from hf_mod.data.samples import Samples
+from hf_mod.evaluate import evaluate, measure
+
+TOKENIZER = tiny.tokenizer()
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+def prompt_model(**routing):
+    return tiny.routed(**{"prompt_budget": 0.6, "budget": 1.0, "budgets": [1.0]} | routing)
+
+
+def by_hand(model, documents):
+    """For (ids, the prompt's length, the answer's length), by one plain pass each."""
+    losses, dense_losses, flops = [], [], torch.zeros(2)
+    for ids, prompt, answer in documents:
+        output = model(ids[None], prompt_length=prompt, output_routing=True, engine="torch")
+        for kept, logits in ((losses, output.logits), (dense_losses, tiny.dense()(ids[None]).logits)):
+            kept += (-logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None]))[prompt - 1 :][:answer].flatten().tolist()
+        flops += torch.stack(
+            [output.routing.flops[0, : prompt - 16].sum(), output.routing.dense_flops[0, : prompt - 16].sum()]
+        )
+    perplexity, dense = (math.exp(sum(values) / len(values)) for values in (losses, dense_losses))
+    figures = {"perplexity": perplexity, "dense_perplexity": dense, "scored_tokens": len(losses)}
+    return figures | {"realised_prompt_budget": float(flops[0] / flops[1])}
+
+
+def assert_has(figures, expected):
+    assert {key: figures[key] for key in expected} == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_last_quarter_of_plain_text_is_scored(run, text, tmp_path):
+    model = prompt_model()
+    model.save_pretrained(tmp_path / "routed")
+    TOKENIZER.save_pretrained(tmp_path / "routed")
+    ids = TOKENIZER(text.read_text("utf-8"), return_tensors="pt").input_ids[0]
+    windows = ids[: len(ids) // 128 * 128].view(-1, 128)
+    command = "eval", tmp_path / "routed", "--data", text, "--windows", 3, "--length", 128
+    figures = run(*command, "--prompt-budget", 0.8, "--json").json()
+    model.set_prompt_budget(0.8)
+    assert_has(figures, by_hand(model, [(window, 96, 32) for window in windows[:: len(windows) // 3][:3]]))
+    assert figures["prompt_budget"] == 0.8
+    reference = tiny.save_dense(tmp_path / "dense")
+    assert_has(run(*command, "--prompt-budget", 0.8, "--json", "--reference", reference).json(), {"kl": figures["kl"]})
+    table = run(*command).out
+    assert "Answers at prompt budget 0.6" in table
+    assert "Realised prompt budget" in table
+
+
+def test_a_chat_is_scored_on_its_last_answer_unless_it_is_joined(tmp_path):
+    turns = "What is in the box on the top shelf?", "Nails.", "And in the one beside it?", "Screws, mostly."
+    messages = [{"role": ("user", "assistant")[i % 2], "content": turn} for i, turn in enumerate(turns)]
+    (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": messages}))
+    ids, model = torch.tensor(TOKENIZER.apply_chat_template(messages)["input_ids"]), prompt_model()
+    figures = evaluate(model, tmp_path / "chat.jsonl", tokenizer=TOKENIZER)
+    assert_has(figures, by_hand(model, [(ids, len(ids) - len(turns[-1]) - 2, len(turns[-1]) + 1)]))
+    joined = evaluate(model, tmp_path / "chat.jsonl", tokenizer=TOKENIZER, packing="joined")
+    assert_has(joined, by_hand(model, [(ids, 3 * len(ids) // 4, len(ids))]))
+
+
+def test_a_budget_alone_is_measured_on_every_token_and_the_model_is_left_as_it_was(text):
+    model, options = prompt_model(budget=0.75, budgets=None), {"tokenizer": TOKENIZER, "windows": 2, "length": 64}
+    alone, both = evaluate(model, text, budget=0.5, **options), evaluate(model, text, prompt_budget=0.9, **options)
+    assert (alone["prompt_budget"], alone["realised_prompt_budget"], alone["scored_tokens"]) == (None, None, 126)
+    assert (both["budget"], both["prompt_budget"], both["scored_tokens"]) == (0.75, 0.9, 32)
+    assert (model.config.budget, model.config.prompt_budget) == (0.75, 0.6)
+
+
+def test_each_kind_has_its_own_figures_and_only_answers_reach_the_head(monkeypatch):
+    model, rows = prompt_model(), []
+    parts = {kind: Samples.plain(tiny.token_ids(2, 40, seed), kind) for seed, kind in enumerate(("code", "maths"))}
+    head = model.head
+    monkeypatch.setattr(model, "head", lambda hidden: rows.append(len(hidden)) or head(hidden))
+    kinds = measure(model, Samples.join(list(parts.values())))["kinds"]
+    assert rows == [10] * 8
+    for kind, samples in parts.items():
+        assert_has(measure(model, samples), kinds[kind])
+
+
+def test_what_cannot_be_measured_is_said(text, capsys):
+    options = {"tokenizer": TOKENIZER, "windows": 1}
+    with pytest.raises(MoDError, match="no routers for prompts"):
+        evaluate(tiny.routed(), text, prompt_budget=0.6, **options)
+    with pytest.raises(MoDError, match="only answers can be scored"):
+        evaluate(prompt_model(), text, loss_on="all", **options)
+    assert evaluate(prompt_model(), text, length=16, **options)["realised_prompt_budget"] is None
+    assert "none was routed" in capsys.readouterr().err
