@@ -44,6 +44,7 @@ def bench(
     *,
     column: str | None = None,
     budget: float | None = None,
+    prompt_budget: float | None = None,
     capacity: Capacity | None = None,
     hold_budget: bool | None = None,
     prompt_tokens: int | None = None,
@@ -55,19 +56,21 @@ def bench(
     dtype: str | None = None,
     quantize: str | None = None,
     engine: str | None = None,
+    stock: bool = True,
     stock_float32: bool = True,
 ) -> dict[str, Any]:
-    """Time prefill and decode on real text: `data`, or else Python's own documentation.
+    """Time "prefill", up to the first token, and "decode" on real text: `data`, or else Python's own documentation.
 
-    The sides take turns on each of `runs` different passages: "stock" Transformers, this package at budget 1.0
+    The sides take turns on each of `runs` different passages: `stock` Transformers, this package with routing off
     ("dense"), and "routed". On a CPU there are two more: "memory" only reads the weights, and for a model in half
-    precision, `stock_float32` adds the stock model in float32.
+    precision, `stock_float32` adds the stock model in float32. Where only the prompt is routed, "routed" would decode
+    as "dense" does, and so stops at the first token.
     Decode is the ordinary `generate()`, made to follow the passage. The realised budgets are those of the timed passes.
     By default a prompt has 512 tokens and 128 are decoded, or fewer if the model's context is short.
     `quantize` applies to this package's two sides; "stock" stays as it is.
     """
     check_method(quantize)
-    config = routed_config(model, budget, capacity)
+    config = routed_config(model, budget, capacity, prompt_budget)
     if config.int8:
         raise MoDError("Stock Transformers cannot run int8 weights. Time the original checkpoint with --quantize int8.")
     limit = config.max_position_embeddings
@@ -80,29 +83,36 @@ def bench(
         raise MoDError(f"The prompt and the new tokens come to {length}, and this model reads {limit}. Use fewer.")
     passages = load_passages(data, column, load_tokenizer(model, tokenizer), config, length, (runs + 1) * batch_size)
 
-    loaded = routed_model(model, budget, device, dtype, hold_budget, capacity, engine)
+    loaded = routed_model(model, budget, device, dtype, hold_budget, capacity, engine, prompt_budget)
     loaded.generation_config = GenerationConfig()  # the checkpoint's own could ask for beams, or for another cache
     ours = loaded if quantize is None else quantized(loaded, quantize)
-    models = {"stock": stock_twin(loaded), "dense": ours, "routed": ours}
+    twin = stock_twin(loaded)
+    models = ({"stock": twin} if stock else {}) | {"dense": ours, "routed": ours}
     if stock_float32 and ours.device.type == "cpu" and loaded.dtype != torch.float32:
-        models["stock_float32"] = copy.deepcopy(models["stock"]).float()
+        models["stock_float32"] = copy.deepcopy(twin).float()
     sides = {name: side(each, prompt_tokens, dense=name == "dense") for name, each in models.items()}
     warm_up, *timed = passages.to(ours.device).split(batch_size)
     for time_passage in sides.values():
         time_passage(warm_up[:, : prompt_tokens + 4])
+    turns, untimed = dict(sides), {}
     if ours.device.type == "cpu":
-        sides["memory"] = partial(memory_limit, ours)
-    samples = take_turns(sides, timed)
+        turns["memory"] = partial(memory_limit, ours)
+    if ours.config.budget == 1 and ours.config.prompt_budget not in (None, 1):
+        turns["routed"] = lambda passage: sides["routed"](passage[:, : prompt_tokens + 1])
+        untimed["routed"] = [sides["routed"](warm_up)]  # for the size of its cache
+    samples = take_turns(turns, timed)
+    whole = samples | untimed
     passes = Trace()
     passes.passes = [each for name in ("routed", "dense") for run in samples[name] for each in run["trace"].passes]
     return {
         **{phase: summarise(samples, phase, ours) for phase in PHASES},
-        "cache_bytes": {name: int(statistics.mean(run["cache_bytes"] for run in samples[name])) for name in models},
+        "cache_bytes": {name: int(statistics.mean(run["cache_bytes"] for run in whole[name])) for name in models},
         **_memory(models, sides, timed[0][:, : prompt_tokens + MEMORY_STEPS]),
-        "routing_weight_bytes": weight_bytes(ours.model.routes),
+        "routing_weight_bytes": weight_bytes(ours.model.routes) + weight_bytes(ours.model.prompt_routes),
         "engine": passes.engine,
         "fallback": passes.fallback,
         "budget": ours.config.target_budget(ours.config.budget),
+        "prompt_budget": ours.config.prompt_budget,
         "data": "Python's documentation" if data is None else describe_data(data),
         "prompt_tokens": prompt_tokens,
         "new_tokens": new_tokens,
@@ -117,7 +127,8 @@ def bench(
 
 def side(model: PreTrainedModel, prompt_tokens: int, dense: bool = False) -> Side:
     """Times a stock or a routed model on a passage. `dense` turns routing off."""
-    generate = partial(model.generate, budget=1.0) if dense else model.generate
+    off = {"budget": 1.0} | ({"prompt_budget": 1.0} if getattr(model.config, "prompt_budget", None) else {})
+    generate = partial(model.generate, **off) if dense else model.generate
     return partial(time_generation, generate, prompt_tokens=prompt_tokens, traced=isinstance(model, MoDForCausalLM))
 
 
@@ -137,7 +148,7 @@ def summarise(samples: dict[str, list[dict[str, Any]]], phase: str, model: MoDFo
     return {
         **{f"{name}_ms": spread([run[phase] for run in runs]) for name, runs in timed.items()},
         **{name: speedup(timed[slow], timed[fast], phase) for name, (slow, fast) in ratios.items()},
-        **realised(samples["routed"], phase, model.model.costs.head),
+        **(realised(timed["routed"], timed["dense"], phase, model.model.costs.head) if "routed" in timed else {}),
     }
 
 

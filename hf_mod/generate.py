@@ -16,6 +16,7 @@ from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model.trace import Trace
 from hf_mod.quantize import check_method, quantized
+from hf_mod.realised import realised_budgets
 
 __all__ = ["generate"]
 
@@ -33,6 +34,7 @@ def generate(
     prompt: str,
     *,
     budget: float | None = None,
+    prompt_budget: float | None = None,
     capacity: Capacity | None = None,
     hold_budget: bool | None = None,
     max_new_tokens: int = 64,
@@ -50,6 +52,10 @@ def generate(
     """Returns the new "text", its number of "tokens", the "realised_budget" of the passes that wrote it, the "engine"
     that ran them, and as "fallback" the reason if "auto" had to take the plain path.
 
+    Of the "prompt_tokens", the "routed_prompt_tokens" followed the "prompt_budget", and spent the
+    "realised_prompt_budget". The prompt's tail and the answer spent the "realised_answer_budget". Both are None if no
+    token followed a prompt budget.
+
     A `temperature` of 0 is greedy. `chat` puts the prompt in the tokenizer's chat template; by default, if it has one.
     `stream` prints the text as it comes. Neither a model in memory nor PyTorch's random state is changed, so threads
     can share one model.
@@ -60,7 +66,7 @@ def generate(
         raise MoDError(f"--temperature must be 0 or more, not {temperature}.")
     if repetition_penalty is not None and not repetition_penalty > 0:
         raise MoDError(f"--repetition-penalty must be above 0, not {repetition_penalty}.")
-    config, tokenizer = routed_config(model, budget, capacity), load_tokenizer(model, tokenizer)
+    config, tokenizer = routed_config(model, budget, capacity, prompt_budget), load_tokenizer(model, tokenizer)
     if chat and not tokenizer.chat_template:
         raise MoDError("This model's tokenizer has no chat template. Leave out --chat.")
     chat = bool(tokenizer.chat_template) if chat is None else chat
@@ -77,7 +83,7 @@ def generate(
             f"{config.max_position_embeddings} that this model reads. Shorten it, or lower --max-new-tokens."
         )
 
-    routed = routed_model(model, budget, device, dtype, hold_budget, capacity, engine)
+    routed = routed_model(model, budget, device, dtype, hold_budget, capacity, engine, prompt_budget)
     routed = routed if quantize is None else quantized(routed, quantize)
     for name in _NOT_INHERITED:
         setattr(routed.generation_config, name, None)
@@ -98,7 +104,10 @@ def generate(
     return {
         "text": tokenizer.decode(new, skip_special_tokens=True),
         "tokens": len(new),
-        "realised_budget": float(sum(r.flops.sum() for r in reports) / sum(r.dense_flops.sum() for r in reports)),
+        "prompt_tokens": ids.shape[1],
+        "routed_prompt_tokens": int(reports[0].prompt.sum()),
+        "prompt_budget": routed.config.prompt_budget,
+        **realised_budgets(reports),
         "engine": trace.engine,
         "fallback": trace.fallback,
     }

@@ -12,6 +12,7 @@ from transformers import LogitsProcessor, LogitsProcessorList
 from hf_mod.model.cache import cache_bytes
 from hf_mod.model.trace import Trace
 from hf_mod.progress import progress
+from hf_mod.realised import realised_budgets
 
 PHASES = "prefill", "decode"
 Side = Callable[[Tensor], dict[str, Any]]  # times one passage
@@ -37,7 +38,7 @@ def _now(device: torch.device) -> float:
 def time_generation(
     generate: Callable[..., Any], passage: Tensor, prompt_tokens: int, traced: bool = False
 ) -> dict[str, Any]:
-    """Milliseconds for the prompt, and for each later step. If `traced`, also a routed model's "trace" of them."""
+    """Milliseconds to the first token, and for each later one, if any. If `traced`, also a routed model's "trace"."""
     follow, prompt = _Follow(passage), passage[:, :prompt_tokens]
     trace = {"trace": Trace()} if traced else {}
     start = _now(passage.device)
@@ -54,10 +55,10 @@ def time_generation(
         return_dict_in_generate=True,
         **trace,
     )
-    first, *_, last = follow.times
+    first, *later = follow.times
     return {
         "prefill": 1000 * (first - start),
-        "decode": 1000 * (last - first) / (len(follow.times) - 1),
+        **({"decode": 1000 * (later[-1] - first) / len(later)} if later else {}),
         "cache_bytes": cache_bytes(output.cache),
         **trace,
     }
@@ -83,10 +84,14 @@ def speedup(slow: Sequence[dict[str, Any]], fast: Sequence[dict[str, Any]], phas
     return spread([a[phase] / b[phase] for a, b in zip(slow, fast, strict=True)])
 
 
-def realised(samples: Sequence[dict[str, Any]], phase: str, head_flops: float) -> dict[str, float]:
-    """The budget that the timed passes realised, and their speed-up if time followed the whole model's FLOPs."""
+def realised(
+    routed: Sequence[dict[str, Any]], dense: Sequence[dict[str, Any]], phase: str, head_flops: float
+) -> dict[str, float | None]:
+    """The budgets that the `routed` side's passes realised, and its speed-up if time followed the whole model's FLOPs.
+
+    The `dense` side's own FLOPs are the measure for that, since it too leaves out what no logit needs.
+    """
     part = slice(1) if phase == "prefill" else slice(1, None)
-    reports = [each.report() for sample in samples for each in sample["trace"].passes[part]]
-    routed, dense = (sum(float(getattr(r, name).sum()) for r in reports) for name in ("flops", "dense_flops"))
-    heads = head_flops * sum(len(report.flops) for report in reports)
-    return {"realised_budget": routed / dense, "ideal_speedup": (dense + heads) / (routed + heads)}
+    ours, theirs = ([each.report() for run in side for each in run["trace"].passes[part]] for side in (routed, dense))
+    fewer, more = (sum(float(r.flops.sum()) + head_flops * len(r.flops) for r in side) for side in (ours, theirs))
+    return realised_budgets(ours) | {"ideal_speedup": more / fewer}

@@ -59,8 +59,9 @@ def test_bench_reports_every_side(run, converted, text):
     figures = run(
         "bench", converted, "--data", text, "--new-tokens", 8, "--runs", 3, "--batch-size", 2, "--json"
     ).json()
-    for phase in (figures["prefill"], figures["decode"]):
-        assert phase["realised_budget"] == pytest.approx(0.75, abs=0.1)
+    assert figures["decode"]["realised_budget"] == pytest.approx(0.75, abs=0.1)
+    for phase in (figures["prefill"], figures["decode"]):  # neither side of a prefill runs the last of the four layers
+        assert 0.65 < phase["realised_budget"] < 0.95
         assert 1 < phase["ideal_speedup"] < 1 / phase["realised_budget"]
     assert (figures["engine"], figures["fallback"]) == ("cpu", None)
     assert figures["cache_bytes"]["stock"] == 2 * (96 + 8) * tiny.DEPTH * 2 * 16 * 4

@@ -53,8 +53,13 @@ def read_config(name: Name) -> dict[str, Any]:
     return config
 
 
-def routed_config(model: Name | MoDForCausalLM, budget: float | None, capacity: Capacity | None = None) -> MoDConfig:
-    """The config of a converted model, once it is clear that the model can run at `budget` or `capacity`."""
+def routed_config(
+    model: Name | MoDForCausalLM,
+    budget: float | None,
+    capacity: Capacity | None = None,
+    prompt_budget: float | None = None,
+) -> MoDConfig:
+    """The config of a converted model, once it is clear that the model can run at these settings."""
     check_amount(budget, capacity)
     if isinstance(model, MoDForCausalLM):
         config = model.config
@@ -70,6 +75,7 @@ def routed_config(model: Name | MoDForCausalLM, budget: float | None, capacity: 
             config = AutoConfig.from_pretrained(str(model), trust_remote_code=False)
     if budget is not None:
         config.check_budget(budget)
+    config.check_prompt_budget(prompt_budget)
     if capacity is not None:
         copy.deepcopy(config).set_capacity(capacity)
     return config

@@ -61,6 +61,7 @@ def routed_model(
     hold_budget: bool | None = None,
     capacity: Capacity | None = None,
     engine: str | None = None,
+    prompt_budget: float | None = None,
 ) -> Any:
     """The model in `eval()` at this budget, on this engine. Of one in memory it is a view, free to change."""
     if isinstance(model, MoDForCausalLM) and (device is not None or dtype is not None):
@@ -75,6 +76,8 @@ def routed_model(
         routed.set_engine(engine)
     if budget is not None:
         routed.set_budget(budget)
+    if prompt_budget is not None:
+        routed.set_prompt_budget(prompt_budget)
     if capacity is not None:
         routed.set_capacity(capacity)
     if hold_budget is not None:

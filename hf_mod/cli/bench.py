@@ -16,22 +16,37 @@ def _rows(label: str, phase: dict[str, Any], sides: list[str], form: str) -> lis
         cells = [_range(phase[key], form, unit) if key in phase else "" for key in keys]
         return [[label, *[""] * (len(sides) - len(keys)), *cells]] if any(cells) else []
 
-    blank = [""] * (len(sides) - 1)
+    def last(label: str, key: str, form: str = "{:.3f}") -> list[list[str]]:
+        return [] if phase.get(key) is None else [[label, *[""] * (len(sides) - 1), form.format(phase[key])]]
+
     return [
-        [label, *(_range(phase[f"{side}_ms"], form) for side in sides)],
+        [label, *(_range(phase[f"{side}_ms"], form) if f"{side}_ms" in phase else "the same" for side in sides)],
         *ratios("  against stock", "speedup_from_tuning", "speedup"),
         *ratios("  against float32", "speedup_from_tuning_over_float32", "speedup_over_float32"),
         *ratios("  of the limit", "share_of_memory_limit", "", form=".0%", unit=""),
         *ratios("  routing alone", "speedup_from_routing"),
-        ["  ideal, by FLOPs", *blank, f"{phase['ideal_speedup']:.2f}x"],
-        ["  realised budget", *blank, f"{phase['realised_budget']:.3f}"],
+        *last("  ideal, by FLOPs", "ideal_speedup", "{:.2f}x"),
+        *last("  realised budget", "realised_budget"),
+        *last("    routed prompt", "realised_prompt_budget"),
+        *last("    prompt's tail", "realised_answer_budget"),
     ]
+
+
+def _first_token(prefill: dict[str, Any], stock: str) -> str:
+    ending = "_over_float32" if stock == "stock_float32" else ""
+    keys = f"speedup{ending}", f"speedup_from_tuning{ending}", "speedup_from_routing"
+    whole, engine, routing = (prefill[key]["median"] for key in keys)
+    return (
+        f"The first token comes {whole:.2f}x as fast as with {stock.replace('_', ' ')}: "
+        f"{engine:.2f}x from the engine, and {routing:.2f}x from routing."
+    )
 
 
 def _show(figures: dict[str, Any]) -> None:
     stock = [side for side in ("stock_float32", "stock") if side in figures["weight_bytes"]]
     sides = [*stock, "dense", "routed"]
-    rows = _rows("Prefill, ms", figures["prefill"], sides, ".0f") + _rows("Decode, ms", figures["decode"], sides, ".1f")
+    rows = _rows("First token, ms", figures["prefill"], sides, ".0f")
+    rows += _rows("Decode, ms", figures["decode"], sides, ".1f")
     for label, key in (("Cache", "cache_bytes"), ("Weights", "weight_bytes"), ("Peak memory", "peak_bytes")):
         if None not in figures[key].values():
             rows.append([label, *(megabytes(figures[key][side]) for side in sides)])
@@ -40,7 +55,13 @@ def _show(figures: dict[str, Any]) -> None:
         "median (range) of {runs} runs"
     )
     ours = [f"budget {budget} {figures['quantize'] or ''}".strip() for budget in ("1.0", f"{figures['budget']:g}")]
+    if figures["prompt_budget"] is not None:
+        ours[1] += f"\nprompt {figures['prompt_budget']:g}"
     show(title.format(**figures), ["", *(side.replace("_", "\n") for side in stock), *ours], rows)
+    for side in stock:
+        say(_first_token(figures["prefill"], side))
+    if figures["prompt_budget"] not in (None, 1) and figures["prefill"]["realised_prompt_budget"] is None:
+        say("The prompt is too short to route. Raise --prompt-tokens.")
     say(f"hf-mod ran on {options.engine_used(figures)}.")
     if "memory_ms" in figures["decode"]:
         limit = _range(figures["decode"]["memory_ms"], ".1f", " ms", " ")
@@ -52,6 +73,7 @@ def command(
     data: options.Data = None,
     column: options.Column = None,
     budget: options.Budget = None,
+    prompt_budget: options.PromptBudget = None,
     capacity: options.Capacity = None,
     hold_budget: options.HoldBudget = None,
     prompt_tokens: Annotated[int | None, Option(help="Tokens to prefill. [default: 512]")] = None,
@@ -62,10 +84,11 @@ def command(
     dtype: options.InferenceDtype = None,
     engine: options.Engine = "auto",
     quantize: options.Quantize = None,
+    stock: Annotated[bool, Option(help="Time the stock model in the same dtype as ours.")] = True,
     stock_float32: Annotated[bool, Option(help="On a CPU, time the stock model in float32 too.")] = True,
     as_json: options.Json = False,
 ) -> None:
-    """Time prefill and decode against the stock dense model, on --data or else on Python's documentation."""
+    """Time the first token and decode against the stock dense model, on --data or else on Python's documentation."""
     from hf_mod.bench import bench
 
     figures = bench(
@@ -73,6 +96,7 @@ def command(
         data,
         column=column,
         budget=budget,
+        prompt_budget=prompt_budget,
         capacity=options.capacity(capacity),
         hold_budget=hold_budget,
         prompt_tokens=prompt_tokens,
@@ -83,6 +107,7 @@ def command(
         dtype=dtype,
         engine=engine,
         quantize=quantize,
+        stock=stock,
         stock_float32=stock_float32,
     )
     if as_json:

@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -10,6 +10,7 @@ def command(
     model: options.Model,
     prompt: Annotated[str, Argument(metavar="PROMPT", help="The text to continue, or the message to answer.")],
     budget: options.Budget = None,
+    prompt_budget: options.PromptBudget = None,
     capacity: options.Capacity = None,
     hold_budget: options.HoldBudget = None,
     max_new_tokens: Annotated[int, Option(help="Stop after this many tokens.")] = 64,
@@ -29,6 +30,7 @@ def command(
         model,
         prompt,
         budget=budget,
+        prompt_budget=prompt_budget,
         capacity=options.capacity(capacity),
         hold_budget=hold_budget,
         max_new_tokens=max_new_tokens,
@@ -42,5 +44,14 @@ def command(
         quantize=quantize,
         seed=seed,
     )
-    cost = f"{result['tokens']} tokens at a realised budget of {result['realised_budget']:.2f}"
-    note(f"[{cost}, on {options.engine_used(result)}]")
+    note(f"[{_cost(result)}, on {options.engine_used(result)}]")
+
+
+def _cost(result: dict[str, Any]) -> str:
+    if result["routed_prompt_tokens"]:
+        return (
+            "{routed_prompt_tokens} of the prompt's {prompt_tokens} tokens at a realised prompt budget of "
+            "{realised_prompt_budget:.2f}; the rest and {tokens} new tokens at {realised_answer_budget:.2f}"
+        ).format(**result)
+    cost = "{tokens} tokens at a realised budget of {realised_budget:.2f}".format(**result)
+    return cost if result["prompt_budget"] in (None, 1) else f"the prompt is too short to route; {cost}"

@@ -1,0 +1,22 @@
+"""The budgets that some passes realised, in all and on either side of a prompt's end."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from hf_mod.model.report import RoutingReport
+
+
+def realised_budgets(reports: Sequence[RoutingReport]) -> dict[str, float | None]:
+    """The prompt's tail counts with the answer. Both parts are None if no token followed a prompt budget."""
+
+    def share(among: Callable[[RoutingReport], Tensor | slice]) -> float:
+        spent = sum(float(report.flops[among(report)].sum()) for report in reports)
+        return spent / sum(float(report.dense_flops[among(report)].sum()) for report in reports)
+
+    apart = any(report.prompt.any() for report in reports)
+    return {
+        "realised_budget": share(lambda report: slice(None)),
+        "realised_prompt_budget": share(lambda report: report.prompt) if apart else None,
+        "realised_answer_budget": share(lambda report: ~report.prompt) if apart else None,
+    }
