@@ -52,7 +52,7 @@ def test_the_generate_command_says_what_was_routed(run, saved):
     assert "too short to route" in said("Hi")
 
 
-@pytest.mark.parametrize("command", [["generate", "Hi"], ["bench"]])
+@pytest.mark.parametrize("command", [["generate", "Hi"], ["bench"], ["routes", "--text", "Hi"]])
 def test_a_prompt_budget_is_refused_before_the_weights_load(command, run, saved, converted, monkeypatch):
     monkeypatch.setattr("hf_mod.checkpoint.loading.load_model", lambda *_: pytest.fail("The weights were loaded."))
     for model, budget, words in (converted, 0.5, "Add them with"), (saved, 0.01, "Its lowest is"), (saved, 2, "most 1"):

@@ -10,6 +10,14 @@ from hf_mod.cli.tables import say
 from hf_mod.model.errors import MoDError
 
 
+def _text_or_file(text: str) -> str | Path:
+    if os.path.isfile(text):
+        return Path(text)
+    if re.fullmatch(r"\S+\.(txt|md)", text):
+        raise MoDError(f"There is no file {text}. Give a file that exists, or the text itself.")
+    return text
+
+
 def command(
     model: options.Model,
     text: Annotated[str, Option(help="The text itself, or a file that holds it. At most 1,024 tokens.")],
@@ -17,6 +25,10 @@ def command(
         str | None, Option(metavar="PAGE.html", help="A new file for the page. [default: a view in the terminal]")
     ] = None,
     budget: options.Budget = None,
+    prompt_budget: options.PromptBudget = None,
+    answer: Annotated[
+        str | None, Option(help="With a prompt budget, what follows the text, or its file. [default: the model's own]")
+    ] = None,
     hold_budget: options.HoldBudget = None,
     device: options.Device = None,
     dtype: options.InferenceDtype = None,
@@ -25,14 +37,13 @@ def command(
     """Show which layers each token of a text runs, as a web page or in the terminal."""
     from hf_mod.routes import routes
 
-    is_file = os.path.isfile(text)
-    if not is_file and re.fullmatch(r"\S+\.(txt|md)", text):
-        raise MoDError(f"There is no file {text}. Give a file that exists, or the text itself.")
     routes(
         model,
-        Path(text) if is_file else text,
+        _text_or_file(text),
         out=out,
         budget=budget,
+        prompt_budget=prompt_budget,
+        answer=answer and _text_or_file(answer),
         hold_budget=hold_budget,
         device=device,
         dtype=dtype,

@@ -26,6 +26,7 @@ class Token(NamedTuple):
     label: str
     kind: str
     word: str  # in lower case; empty for OTHER
+    end: int  # of its characters in the text; 0 for one that the tokenizer adds
 
 
 class Words:
@@ -56,7 +57,7 @@ class Words:
 
 
 def summarise(tokens: list[Token], result: dict[str, Any]) -> dict[str, Any]:
-    """For one forward pass, the mean depth and FLOP share of each kind, and how common and rare words compare."""
+    """For one forward pass, the mean depth and FLOP share of each kind among these first `tokens`, and a verdict."""
     depths, shares = result["depths"], result["shares"]
     uses = Counter(word for word, _ in groupby(token.word for token in tokens))  # a word may span several tokens
     kinds: dict[str, dict[str, Any]] = {}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from hf_mod.model.budgets import NONE_PASS
 from hf_mod.model.cache import cache_bytes
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.flops import Unit
@@ -17,11 +18,27 @@ CAPACITIES = 0.0625, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875
 class Stop(NamedTuple):
     budget: float | None  # None runs a top-k model at its own capacity
     capacity: float | None = None
+    prompt_budget: float | None = None
+
+    @property
+    def is_dense(self) -> bool:
+        return self.budget == 1 and self.prompt_budget in (None, 1)
+
+    @property
+    def label(self) -> str:
+        if self.is_dense:
+            return "Routing off"
+        if self.prompt_budget is not None:
+            return f"Prompt budget {self.prompt_budget:g}"
+        return f"Budget {self.budget:g}" if self.capacity is None else f"Capacity {self.capacity:.3g}"
 
 
 def slider_stops(model: MoDForCausalLM) -> tuple[Stop, list[Stop]]:
-    """The model's own setting, and all stops in rising order. The last one turns routing off."""
+    """The model's own setting, and all stops in rising order. The last one turns off what the slider sets."""
     config: Any = model.config
+    if config.prompt_budget is not None:
+        budgets = sorted({config.prompt_budget, *(config.prompt_budgets or ())})
+        return Stop(config.budget, None, config.prompt_budget), [Stop(config.budget, None, each) for each in budgets]
     dense = Stop(1.0)
     if config.selection != "topk":
         own = Stop(config.budget)
@@ -53,36 +70,48 @@ def columns(config: MoDConfig) -> list[dict[str, Any]]:
 
 
 @torch.no_grad()
-def run_pass(model: MoDForCausalLM, ids: list[int], stop: Stop) -> dict[str, Any]:
-    """What ran, and its cost. A column's "scores" and "thresholds" are None where no router is at work."""
-    config, inputs = model.config, torch.tensor([ids], device=model.device)
-    output = model.model(inputs, budget=stop.budget, use_cache=True, output_routing=True, return_dict=True)
+def run_pass(model: MoDForCausalLM, ids: list[int], stop: Stop, parts: list[dict[str, Any]]) -> dict[str, Any]:
+    """What ran, and its cost. `parts` is empty, or else the routed prompt, its tail and the answer.
+
+    A column's "prompt_thresholds" hold for the routed prompt, and its "thresholds" for all other tokens. They are None
+    where no router is at work, and its "scores" where neither is. A "closed" column runs for no routed prompt token.
+    """
+    config, decoder, inputs = model.config, model.model, torch.tensor([ids], device=model.device)
+    prompt = {"prompt_budget": stop.prompt_budget, "prompt_length": parts[1]["end"]} if parts else {}
+    output = decoder(inputs, budget=stop.budget, use_cache=True, output_routing=True, return_dict=True, **prompt)
     report, units = output.routing, _units(config)
-    settings = [None] * len(report.units) if stop.budget == 1 else model.model.budget_table(config, stop.budget)
+    own = decoder.settings(stop.budget)
+    for_prompt = {} if stop.prompt_budget is None else decoder.prompt_settings(stop.prompt_budget)
+    thresholds, prompt_thresholds = (
+        [settings[unit].threshold if unit in settings else None for unit in units] for settings in (own, for_prompt)
+    )
 
     ran = torch.ones(len(units), len(ids), dtype=torch.float64)
     scores: list[list[float | None] | None] = [None] * len(units)
-    thresholds: list[float | None] = [None] * len(units)
-    for index, (unit, setting) in enumerate(zip(config.routed_units(), settings, strict=True)):
-        if setting is not None:
+    for index, unit in enumerate(config.routed_units()):
+        if unit in own or unit in for_prompt:
             column = units.index(unit)
             ran[column] = report.shares[index, 0]
-            scores[column] = [_rounded(score) for score in (report.margins[index, 0] + setting.threshold).tolist()]
-            thresholds[column] = _rounded(setting.threshold)
+            passed = torch.where(report.prompt[0], prompt_thresholds[column] or 0.0, thresholds[column] or 0.0)
+            scores[column] = list(map(_rounded, (report.margins[index, 0] + passed).tolist()))
 
     depths = (ran.sum(0) / (len(units) // config.num_hidden_layers)).tolist()
-    label = f"Budget {stop.budget:g}" if stop.capacity is None else f"Capacity {stop.capacity:.3g}"
+    flops, dense_flops, spans = report.flops[0], report.dense_flops[0], [slice(p["start"], p["end"]) for p in parts]
     return {
-        "label": "Routing off" if stop.budget == 1 else label,
-        "tick": "off" if stop.budget == 1 else label.split()[1],
+        "label": stop.label,
+        "tick": stop.label.split()[-1],
         "budget": stop.budget,
+        "prompt_budget": stop.prompt_budget,
         "ran": ["".join(map(str, column)) for column in ran.ceil().int().tolist()],
         "scores": scores,
-        "thresholds": thresholds,
+        "thresholds": list(map(_rounded, thresholds)),
+        "prompt_thresholds": list(map(_rounded, prompt_thresholds)),
+        "closed": [threshold == NONE_PASS for threshold in prompt_thresholds],
         "depths": depths,
         "scale": _scale(depths, config.num_hidden_layers),
-        "shares": [round(share, 4) for share in (report.flops[0] / report.dense_flops[0]).tolist()],
-        "flops": float(report.flops.sum()),
+        "shares": [round(share, 4) for share in (flops / dense_flops).tolist()],
+        "part_shares": [_rounded(float(flops[span].sum() / dense_flops[span].sum())) for span in spans],
+        "flops": float(flops.sum()),
         "cache_bytes": cache_bytes(output.cache),
     }
 
@@ -93,5 +122,6 @@ def _scale(depths: list[float], layers: int) -> tuple[float, float]:
     return (min(others), max(others)) if len(others) > 1 else (0, layers)
 
 
-def _rounded(value: float) -> float | None:
-    return round(value, 3) if math.isfinite(value) else None  # float16 can overflow, and JSON has no NaN
+def _rounded(value: float | None) -> float | None:
+    """JSON has no NaN, which a score in float16 can come to, and the share of a part without tokens."""
+    return round(value, 3) if value is not None and math.isfinite(value) else None

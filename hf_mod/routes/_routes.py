@@ -10,12 +10,14 @@ from hf_mod.checkpoint.loading import routed_model
 from hf_mod.checkpoint.names import Name, public_name
 from hf_mod.checkpoint.text import check_vocabulary, load_tokenizer
 from hf_mod.data.decode import open_text
+from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.progress import note, track
 
 from ._kinds import RULE, summarise
 from ._page import check_page, write_page
+from ._parts import own_answer, parts
 from ._passes import Stop, columns, run_pass, slider_stops
 from ._terminal import print_view
 from ._text import split
@@ -30,6 +32,8 @@ def routes(
     *,
     out: str | os.PathLike[str] | None = None,
     budget: float | None = None,
+    prompt_budget: float | None = None,
+    answer: str | os.PathLike[str] | None = None,
     hold_budget: bool | None = None,
     tokenizer: Any = None,
     device: str | None = None,
@@ -42,46 +46,74 @@ def routes(
         text: The text itself, or the `Path` of a file that holds it. At most 1,024 tokens.
         out: A new file for a self-contained HTML page. Without it, a view is printed.
         budget: Where the page's slider starts, or what the view shows. By default the model's own.
+        prompt_budget: The same, with the text as a prompt and the slider over prompt budgets. The model's own applies
+            unless a `budget` is given alone.
+        answer: What follows a prompt, as text or a `Path`. By default the model's own greedy continuation.
     """
     if out is not None:
         check_page(Path(out))
     text = _read(text)
-    config = routed_config(model, None)
-    if not config.is_calibrated:
-        raise MoDError(
-            "This checkpoint was converted without calibration, so it has no routing to show. "
-            "Calibrate it with: hf-mod finetune MODEL OUT --budget 0.75 --data TEXT"
-        )
-    if budget is not None:
-        config.check_budget(budget)
-    tokens, pieces = split(text, load_tokenizer(model, tokenizer), min(MOST_TOKENS, config.max_position_embeddings))
-    ids = [token.id for token in tokens]
-    check_vocabulary(max(ids), config)
+    config = routed_config(model, budget, prompt_budget=prompt_budget)
+    prompt_budget = _prompt_budget(config, budget, prompt_budget, answer is not None)
+    tokenizer, limit = load_tokenizer(model, tokenizer), min(MOST_TOKENS, config.max_position_embeddings)
+    given = _read(answer) if answer else ""
+    tokens, pieces = split(text + given, tokenizer, limit)
+    check_vocabulary(max(token.id for token in tokens), config)
 
     routed = routed_model(model, budget, device, dtype, hold_budget, engine=engine)
+    routed.set_prompt_budget(prompt_budget)
+    spans, writes = [], prompt_budget is not None and answer is None
+    if writes:
+        tokens, pieces = split(text + own_answer(routed, tokenizer, text, limit), tokenizer, limit)
+    if prompt_budget is not None:
+        prompt_tokens = next((index for index, token in enumerate(tokens) if token.end > len(text)), len(tokens))
+        spans = parts(routed, prompt_tokens, len(tokens))
+        if not spans[0]["end"]:
+            note(f"A prompt's last {config.prompt_tail} tokens run as its answer does, and this one has no more.")
+
     own, stops = slider_stops(routed)
-    if out is None:
-        stops = [stop for stop in stops if stop in (own, Stop(1.0))]
-    passes = [run_pass(routed, ids, stop) for stop in track(stops, "Forward passes", show=out is not None)]
+    stops, ids = [own] if out is None else stops, [token.id for token in tokens]
+    passes = [run_pass(routed, ids, stop, spans) for stop in track(stops, "Forward passes", show=out is not None)]
+    dense = passes[-1] if stops[-1].is_dense else run_pass(routed, ids, Stop(1.0), [])
     view = {
         "model": public_name(routed.name_or_path) if routed.name_or_path else config.text_config.model_type,
         "dtype": dtype_name(routed.get_input_embeddings().weight.dtype),
         "layers": config.num_hidden_layers,
         "keeps_kv": config.keep_kv,
-        "holds_budget": routed.config.hold_budget,
+        "holds_budget": routed.config.hold_budget and not (spans and own.budget == 1),
         "has_bypass": config.bypass_rank > 0,
         "scorer": config.causal,
         "columns": columns(config),
         "pieces": pieces,
         "tokens": [{"label": token.label, "piece": token.piece, "kind": token.kind} for token in tokens],
-        "rule": RULE,
+        "parts": spans,
+        "own_answer": writes,
+        "rule": RULE + " Only the routed prompt is counted." * bool(spans),
         "start": stops.index(own),
-        "stops": [result | summarise(tokens, result) for result in passes],  # the last has routing off
+        "stops": [result | summarise(tokens[: spans[0]["end"]] if spans else tokens, result) for result in passes],
+        "dense": {name: dense[name] for name in ("flops", "cache_bytes")},
     }
     if out is None:
         print_view(view)
     else:
         write_page(view, Path(out))
+
+
+def _prompt_budget(config: MoDConfig, budget: float | None, asked: float | None, answered: bool) -> float | None:
+    """Where the slider over prompt budgets starts. None for a view in which every token follows `budget`."""
+    if config.prompt_budgets is None:
+        if answered:
+            raise MoDError("--answer needs a checkpoint with routers for prompts. Give the whole text as --text.")
+        if not config.is_calibrated:
+            raise MoDError(
+                "This checkpoint was converted without calibration, so it has no routing to show. "
+                "Calibrate it with: hf-mod finetune MODEL OUT --budget 0.75 --data TEXT"
+            )
+    if asked is not None:
+        return asked
+    if answered or not config.is_calibrated:
+        return config.prompt_budget or 1.0
+    return config.prompt_budget if budget is None else None
 
 
 def _read(text: str | os.PathLike[str]) -> str:

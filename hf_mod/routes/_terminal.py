@@ -17,7 +17,9 @@ RAN, SKIPPED, ALWAYS = "#", ".", "="
 
 def print_view(view: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    stop, dense, layers = view["stops"][view["start"]], view["stops"][-1], view["layers"]
+    stop, dense, layers = view["stops"][view["start"]], view["dense"], view["layers"]
+    parts = [(part, share) for part, share in zip(view["parts"], stop["part_shares"], strict=True) if share is not None]
+    starts, routed = {part["start"]: part["name"] for part, _ in parts}, view["parts"][0]["end"] if parts else 0
     lowest, highest = stop["scale"]
 
     def shade(depth: float) -> str:
@@ -29,9 +31,12 @@ def print_view(view: dict[str, Any]) -> None:
     console.print(f"{RAN} ran   {SKIPPED} skipped   {ALWAYS} always runs   (layers 0 to {layers - 1}, left to right)")
     console.print(*(kind.ljust(width) for kind in kinds), "Depth Token", style="bold")
     for index, (token, depth) in enumerate(zip(view["tokens"], stop["depths"], strict=True)):
+        if index in starts:
+            console.print(starts[index], style="bold")
+        thresholds = stop["prompt_thresholds" if index < routed else "thresholds"]
         marks = "".join(
-            ALWAYS if scores is None else RAN if ran[index] == "1" else SKIPPED
-            for ran, scores in zip(stop["ran"], stop["scores"], strict=True)
+            ALWAYS if threshold is None else RAN if ran[index] == "1" else SKIPPED
+            for ran, threshold in zip(stop["ran"], thresholds, strict=True)
         )
         row = Text(" ".join(marks[start : start + layers].ljust(width) for start in range(0, len(marks), layers)))
         row.highlight_regex(f"{RAN}+", "color(33)")
@@ -43,8 +48,12 @@ def print_view(view: dict[str, Any]) -> None:
     depths = defaultdict(list)
     for token, depth in zip(view["tokens"], stop["depths"], strict=True):
         depths[token["piece"]].append(depth)
-    console.print()
-    console.print(Text.assemble(*((piece, shade(fmean(depths[index]))) for index, piece in enumerate(view["pieces"]))))
+    text, headings = Text("" if parts else "\n"), {view["tokens"][at]["piece"]: name for at, name in starts.items()}
+    for index, piece in enumerate(view["pieces"]):
+        if index in headings:
+            text.append(f"\n{headings[index]}: ", "bold")
+        text.append(piece, shade(fmean(depths[index])))
+    console.print(text)
     if console.color_system and not console.no_color:
         scale = [("  ", style) for style in SHADES]
         console.print(Text.assemble(f"\nDepth: {lowest:g} ", *scale, f" {highest:g} layers"))
@@ -52,6 +61,8 @@ def print_view(view: dict[str, Any]) -> None:
     console.print(_kinds_table(stop), soft_wrap=False)
     console.print(f"{stop['verdict']}\n")
     console.print(view["rule"] + "\n", style="dim", soft_wrap=False)
+    for part, share in parts:
+        console.print(f"{part['name']}: {part['end'] - part['start']} tokens, {share:.1%} of dense FLOPs")
     for name, key, unit in ("Decoder FLOPs", "flops", "MFLOPs"), ("Cache", "cache_bytes", "MB"):
         amounts = f"{stop[key] / 1e6:,.2f} of {dense[key] / 1e6:,.2f} {unit}"
         console.print(f"{name}: {stop[key] / dense[key]:.1%} of dense ({amounts})")

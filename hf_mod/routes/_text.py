@@ -42,5 +42,6 @@ def split(text: str, tokenizer: Any, limit: int) -> tuple[list[Token], list[str]
             label = inert(shown or tokenizer.convert_ids_to_tokens(ids[index]))
             label = label.strip(" ") or "\u2423" * len(label)
             kind, word = (OTHER, "") if ids[index] in special else words.at(*offsets[index])
-            tokens.append(Token(ids[index], piece, label + f" ({part}/{len(group)})" * (len(group) > 1), kind, word))
+            label += f" ({part}/{len(group)})" * (len(group) > 1)
+            tokens.append(Token(ids[index], piece, label, kind, word, offsets[index][1]))
     return tokens, pieces

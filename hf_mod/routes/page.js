@@ -3,9 +3,9 @@
 // The user's text reaches the page only as text nodes, never as markup.
 const byId = (id) => document.getElementById(id);
 const view = JSON.parse(byId("view").textContent);
-const { tokens, columns, layers } = view;
+const { tokens, columns, layers, parts, dense } = view;
 const [slider, map, text, tip] = ["slider", "map", "text", "tip"].map(byId);
-const dense = view.stops.at(-1);
+const routedPrompt = parts.length ? parts[0].end : 0; // so many tokens follow the prompt's routers
 const cursor = { token: 0, column: 0 };
 let stop;
 
@@ -24,6 +24,7 @@ function bar(level) {
 
 const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
 const percent = (share, digits = 0) => `${(100 * share).toFixed(digits)}%`;
+const ofDense = (share) => [percent(share, 1), make("span", "quiet", " of dense")];
 const score = (value) => (value === null ? "not finite" : value.toFixed(3));
 
 function amounts(part, whole, unit) {
@@ -57,10 +58,21 @@ map.style.setProperty("--columns", columns.length);
 map.append(make("div", "row axis", make("span", "", "Token"), ...panels.map(axis), make("span", "", "Depth")));
 map.append(...rows.map((row) => row.element));
 
+parts.forEach(({ name, start, end }, index) => {
+  if (start === end) return;
+  const tag = make("b", `part-tag part-${index}`);
+  tag.dataset.name = name; // drawn by the style sheet, so that copying the text leaves it out
+  pieces[tokens[start].piece].element.before(tag);
+  rows[start].element.before(make("div", `part-name part-${index}`, name));
+  for (const row of rows.slice(start, end)) row.element.classList.add(`part-${index}`);
+});
+
 // The parts that follow the slider.
 
+const threshold = (token, column) => (token < routedPrompt ? stop.prompt_thresholds : stop.thresholds)[column];
+
 function state(token, column) {
-  if (stop.scores[column] === null) return "always";
+  if (threshold(token, column) === null) return "always";
   return stop.ran[column][token] === "1" ? "ran" : "skipped";
 }
 
@@ -68,9 +80,13 @@ function drawCounts() {
   byId("setting").textContent = stop.label;
   slider.setAttribute("aria-valuetext", stop.label);
   for (const [id, key, unit] of [["flops", "flops", "FLOPs"], ["cache", "cache_bytes", "B"]]) {
-    byId(id).replaceChildren(percent(stop[key] / dense[key], 1), make("span", "quiet", " of dense"));
+    byId(id).replaceChildren(...ofDense(stop[key] / dense[key]));
     byId(`${id}-detail`).textContent = amounts(stop[key], dense[key], unit);
   }
+  document.querySelectorAll(".part-share").forEach((figure, index) => {
+    const share = stop.part_shares[index];
+    figure.replaceChildren(...(share === null ? ["\u2013"] : ofDense(share)));
+  });
   byId("depth").textContent = mean(stop.depths).toFixed(1);
 }
 
@@ -152,9 +168,12 @@ function showCell(token, column) {
   const result = state(token, column);
   const lines = [`${kind}, layer ${layer}: ${result === "always" ? "always runs" : result}`];
   if (result === "always") {
-    lines.push(routed ? "Its router is off at this setting." : "It has no router.");
+    const off = token >= routedPrompt && parts.length ? "for the prompt's tail and the answer" : "at this setting";
+    lines.push(routed ? `Its router is off ${off}.` : "It has no router.");
+  } else if (token < routedPrompt && stop.closed[column]) {
+    lines.push("It is closed to the routed prompt, but for the first token.");
   } else {
-    lines.push(`${view.scorer} score ${score(stop.scores[column][token])}, threshold ${score(stop.thresholds[column])}`);
+    lines.push(`${view.scorer} score ${score(stop.scores[column][token])}, threshold ${score(threshold(token, column))}`);
     if (token === 0) lines.push("The first token runs whatever its score.");
   }
   show(rows[token].cells[column], token, [tokenLine(token), ...lines.map((line) => make("p", "", line))]);

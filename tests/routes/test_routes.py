@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from hf_mod import MoDError
 from hf_mod.convert import convert
+from hf_mod.escaping import inert
 from hf_mod.model.cache import cache_bytes
 from hf_mod.routes import routes
 
@@ -225,3 +226,59 @@ def test_a_failed_write_leaves_nothing(run, saved, tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "write_text", fill_the_disk)
     assert "No space left" in run("routes", saved, "--text", TEXT, "--out", tmp_path / "page.html").err
     assert not list(tmp_path.iterdir())
+
+
+ALONE = {"budget": 1.0, "budgets": [1.0], "prompt_budget": 0.6}
+
+
+@pytest.mark.parametrize("routing", [ALONE, {"prompt_budget": 0.6}], ids=["alone", "both"])
+def test_every_prompt_budget_is_a_real_forward_pass(tmp_path, routing, no_grad):
+    model = tiny.routed(**routing)
+    view = view_of(tmp_path, model, prompt_budget=0.55, answer=" It did.")
+    ids = tiny.tokenizer()(TEXT + " It did.", return_tensors="pt")["input_ids"]
+    assert [stop["prompt_budget"] for stop in view["stops"]] == sorted([0.55, *model.config.prompt_budgets])
+    assert view["stops"][view["start"]]["prompt_budget"] == 0.55
+    assert [(part["start"], part["end"]) for part in view["parts"]] == [(0, 21), (21, 37), (37, 45)]
+    for stop in view["stops"]:
+        report = model(ids, prompt_length=37, prompt_budget=stop["prompt_budget"], output_routing=True).routing
+        assert (stop["flops"], view["dense"]["flops"]) == (report.flops.sum(), report.dense_flops.sum())
+        assert stop["part_shares"][0] == round(report.prompt_budget or 1, 3)
+        assert stop["depths"] == (report.decisions[:, 0].sum(0) / 2).tolist()
+        assert sum(kind["count"] for kind in stop["kinds"]) == 21 - 1
+
+
+def test_without_an_answer_the_model_writes_one_that_fits(tmp_path):
+    model, tokenizer = tiny.wrap(tiny.dense(max_position_embeddings=80), **ALONE), tiny.tokenizer()
+    model.generation_config.num_beams = 2
+    view = view_of(tmp_path, model)
+    ids = model.generate(**tokenizer(TEXT, return_tensors="pt"), max_new_tokens=32, num_beams=1)
+    written = inert(tokenizer.decode(ids[0], skip_special_tokens=True), keep="\n\t")
+    assert written.startswith("".join(view["pieces"]))
+    assert len(TEXT) == view["parts"][2]["start"] < view["parts"][2]["end"] == len(view["tokens"]) <= 80
+    assert view_of(tmp_path / "full", model, "a" * 80)["stops"][0]["part_shares"][2] is None
+
+
+def test_a_budget_alone_shows_the_routers_of_every_token(tmp_path):
+    model = tiny.routed(prompt_budget=0.6)
+    view = view_of(tmp_path, model, budget=0.8)
+    assert (view["parts"], view["stops"][view["start"]]["label"]) == ([], "Budget 0.8")
+    assert "".join(view["pieces"]) == TEXT
+    assert view_of(tmp_path / "own", model)["parts"]
+
+
+def test_the_terminal_shows_a_prompts_parts(run, saved, tmp_path, no_grad):
+    (model := tiny.routed(**ALONE)).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "answer.txt").write_text("Yes")
+    out = run("routes", tmp_path, "--text", TEXT, "--answer", tmp_path / "answer.txt", "--prompt-budget", 0.5).out
+    ids = tiny.tokenizer()(TEXT + "Yes", return_tensors="pt")["input_ids"]
+    report = model(ids, prompt_length=len(TEXT), prompt_budget=0.5, output_routing=True).routing
+    _, prompt, tail, answer = re.split(r"^(?:Routed prompt|Dense tail|Answer)$", out, flags=re.MULTILINE)
+    assert "".join(re.findall(r"^([#.=]{4}) +([#.=]{4})", prompt, re.MULTILINE)[5]).count(".") == (
+        (~report.decisions[:, 0, 5]).sum()
+    )
+    assert [part.count("====") for part in (tail, answer)] == [2 * 16, 2 * 3]
+    assert f"Routed prompt: {TEXT[:-16]}\nDense tail: {TEXT[-16:]}\nAnswer: Yes\n" in out
+    assert f"Routed prompt: 21 tokens, {report.prompt_budget:.1%} of dense FLOPs\nDense tail: 16 tokens, 100.0%" in out
+    assert "this one has no more" in run("routes", tmp_path, "--text", "Short").err
+    assert "needs a checkpoint with routers for prompts" in run("routes", saved, "--text", TEXT, "--answer", "a").err

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import tiny
+import torch
 from playwright.sync_api import sync_playwright
 
 from hf_mod.model.cache import cache_bytes
@@ -32,8 +33,8 @@ def open_page(browser, tmp_path):
     page.on("pageerror", lambda error: errors.append(error))
     page.on("console", lambda message: errors.append(message.text))
 
-    def open_page(model, text=TEXT):
-        routes(model, text, out=file, tokenizer=tiny.tokenizer())
+    def open_page(model, text=TEXT, **options):
+        routes(model, text, out=file, tokenizer=tiny.tokenizer(), **options)
         page.goto(file.as_uri())
         return page
 
@@ -126,3 +127,40 @@ def test_a_long_text_stays_within_reach(open_page):
     assert re.match(r"\. · depth", page.inner_text("#tip"))
     page.set_viewport_size({"width": 360, "height": 640})
     assert page.evaluate("document.querySelector('main').scrollWidth") <= 360
+
+
+def test_a_prompt_is_shown_in_its_three_parts_at_each_prompt_budget(open_page, no_grad):
+    model, answer = tiny.routed(budget=1.0, budgets=[1.0], prompt_budget=0.6), " It did."
+    page, ids = open_page(model, answer=answer), tiny.tokenizer()(TEXT + answer, return_tensors="pt")["input_ids"]
+    assert page.inner_text("#setting") == "Prompt budget 0.6"
+    assert page.text_content("#text") == TEXT + answer
+    assert page.locator("#map .part-name").all_inner_texts() == ["Routed prompt", "Dense tail", "Answer"]
+    assert [page.locator(f".row.part-{part}").count() for part in range(3)] == [len(TEXT) - 16, 16, len(answer)]
+    assert page.locator(".part-tag + span").all_text_contents() == [TEXT[0], TEXT[-16], answer[0]]
+    assert page.locator(".row:not(.part-0) .cell:not(.always)").count() == 0
+    page.press("#slider", "Home")
+    for budget in model.config.prompt_budgets:
+        report = model(ids, prompt_length=len(TEXT), prompt_budget=budget, output_routing=True).routing
+        assert page.inner_text("#setting") == (f"Prompt budget {budget:g}" if budget < 1 else "Routing off")
+        shares = [f"{share:.1%} of dense" for share in (report.prompt_budget or 1, 1, 1)]
+        assert page.locator(".part-share").all_inner_texts() == shares
+        assert page.inner_text("#flops") == f"{report.budget:.1%} of dense"
+        assert page.locator("#map .skipped").count() == (~report.decisions).sum()
+        page.press("#slider", "ArrowRight")
+    page.set_viewport_size({"width": 360, "height": 640})
+    assert page.evaluate("document.querySelector('main').scrollWidth") <= 360
+
+
+def test_each_part_shows_its_own_routers_score(open_page, no_grad):
+    model = tiny.routed(prompt_budget=0.6)
+    table = model.model.prompt_table
+    table.capacities = table.capacities.index_fill(1, torch.tensor([7]), 0.0)
+    page, report = open_page(model, answer=""), model(IDS, prompt_length=len(TEXT), output_routing=True).routing
+    for token, settings in (3, table(model.config, 0.6)), (30, model.model.budget_table(model.config, 0.75)):
+        cell(page, token, 1).hover()
+        assert f"score {report.scores[2, 0, token]:.3f}, threshold {settings[2].threshold:.3f}" in page.inner_text(
+            "#tip"
+        )
+    cell(page, 3, 7).hover()
+    assert "skipped It is closed" in " ".join(page.inner_text("#tip").split())
+    assert page.locator("#map .part-name").all_inner_texts() == ["Routed prompt", "Prompt's tail"]
