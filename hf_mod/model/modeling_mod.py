@@ -27,7 +27,7 @@ from .losses import IGNORED, insist_on, next_token_labels
 from .modules import call, look_up, project
 from .outputs import MoDCausalLMOutput, MoDModelOutput
 from .passes import make_request, prompt_budget_of, run_pass, want_only
-from .prompts import Prompt, fill_static
+from .prompts import Prompt, fill_static, warn_harness
 from .pushing import PushingMixin
 from .routers import Affine, Route
 from .selection import Decision
@@ -374,6 +374,8 @@ class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
         kwargs |= {"budget": budget, "prompt_budget": prompt_budget, "prompt_length": prompt_length}
         static = None
         if not decoder.routes_prompt(kwargs):
+            if self.config.prompt_budget not in (None, 1) and all(given is None for given in (cache, labels, budget)):
+                warn_harness()
             stock = stock_pass(decoder, *inputs, use_cache, **extras, **kwargs)
             if stock is not None and stock.last_hidden_state is not None:
                 return MoDCausalLMOutput(logits=self.head(stock.last_hidden_state[:, kept], PLAIN), cache=stock.cache)

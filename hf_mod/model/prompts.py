@@ -1,5 +1,7 @@
 """Which tokens of a pass are the routed part of a prompt, and what a cache has to remember of that."""
 
+import sys
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +50,16 @@ def routed_tokens(batch: Batch, tail: int, length: Any = None, mask: Tensor | No
     routed, outside = torch.zeros_like(inside), (~inside).cumsum(0)
     routed[:-tail] = inside[:-tail] & (outside[tail:] == outside[:-tail]) & (documents[tail:] == documents[:-tail])
     return routed
+
+
+def warn_harness() -> None:
+    """For a pass that is told of no prompt. The harness's stock backend would report it as the prompt budget's."""
+    if "lm_eval" in sys.modules:
+        warnings.warn(
+            "The prompt budget does not apply here: lm_eval's hf backend does not say where a context ends. "
+            "Use: python -m hf_mod.harness --model hf-mod",
+            stacklevel=2,
+        )
 
 
 def note_prompt(cache: Cache, batch: Batch, routed: Tensor) -> None:

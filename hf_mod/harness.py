@@ -1,0 +1,74 @@
+"""The "hf-mod" backend of lm-evaluation-harness, which scores a continuation with its context as the prompt.
+
+`python -m hf_mod.harness` is `lm_eval` with that backend added.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from lm_eval.__main__ import cli_evaluate
+from lm_eval.api.registry import register_model
+from lm_eval.models.huggingface import HFLM
+from torch import Tensor
+
+from hf_mod.model.configuration_mod import MoDConfig
+from hf_mod.model.errors import MoDError
+
+__all__ = ["RoutedLM"]
+
+Request = tuple[Any, list[int], list[int]]  # the texts, or None in a perplexity task; the context; the continuation
+Lengths = dict[tuple[int, ...], int]
+
+
+@register_model("hf-mod")
+class RoutedLM(HFLM):
+    """Takes the arguments of the "hf" backend. That one hands the model bare rows, so each is looked up here."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not isinstance(self.model.config, MoDConfig):
+            raise MoDError("This is not a routed model. Convert it first, or use --model hf.")
+        self._prompt_lengths: Lengths | None = None
+
+    def _loglikelihood_tokens(self, requests: list[Request], *args: Any, **kwargs: Any) -> list[tuple[float, bool]]:
+        """Requests with the same tokens but another boundary cannot share a pass, so they go in separate rounds."""
+        rounds: list[tuple[Lengths, list[int]]] = []
+        for index, (texts, context, continuation) in enumerate(requests):
+            tokens = (context + continuation)[-(self.max_length + 1) :]
+            row, length = _unpadded(tokens[:-1]), 0 if texts is None else len(tokens) - len(continuation)
+            if all(lengths.get(row, length) != length for lengths, _ in rounds):
+                rounds.append(({}, []))
+            next(members for lengths, members in rounds if lengths.setdefault(row, length) == length).append(index)
+        scores: dict[int, tuple[float, bool]] = {}
+        for self._prompt_lengths, members in rounds:
+            scored = super()._loglikelihood_tokens([requests[index] for index in members], *args, **kwargs)
+            scores.update(zip(members, scored, strict=True))
+        return [scores[index] for index in range(len(requests))]
+
+    def _detect_batch_size(self, *args: Any, **kwargs: Any) -> int:
+        """Its rows are made up, and have no prompt."""
+        lengths, self._prompt_lengths = self._prompt_lengths, None
+        try:
+            return super()._detect_batch_size(*args, **kwargs)
+        finally:
+            self._prompt_lengths = lengths
+
+    @torch.no_grad()
+    def _model_call(self, inps: Tensor) -> Tensor:
+        known, mixed = self._prompt_lengths, self.mixed_precision_dtype
+        lengths = [0 if known is None else known[_unpadded(row)] for row in inps.tolist()]
+        with torch.autocast(self.device.type, mixed, enabled=mixed is not None):
+            return self.model(inps, prompt_length=torch.tensor(lengths)).logits
+
+
+def _unpadded(row: Sequence[int]) -> tuple[int, ...]:
+    """The harness pads on the right with zeros, which real tokens may be too."""
+    end = len(row)
+    while end and not row[end - 1]:
+        end -= 1
+    return tuple(row[:end])
+
+
+if __name__ == "__main__":
+    cli_evaluate()
