@@ -57,11 +57,17 @@ class Card:
         self.folder, self.config, self.steps = folder, routed_config(folder, None), read_steps(folder)
         self.budget = self.config.target_budget(self.config.budget)
         self.base = adapter_base(folder)
-        self.picture = (
-            None if self.config.budget == 1 or self.base else draw(capacities(folder, self.config), self.budget)
-        )
+        self.picture = None if self.base else self._picture()
         origin = self.steps[0].origin if self.steps else None
         self.origin = dense_parent(self.config).metadata() if origin is None else origin
+
+    def _picture(self) -> bytes | None:
+        config, panels = self.config, {}
+        if config.prompt_budget not in (None, 1):
+            panels[f"prompt budget {config.prompt_budget:g}"] = capacities(self.folder, config, prompt=True)
+        if config.budget != 1:
+            panels[f"budget {self.budget:g}"] = capacities(self.folder, config)
+        return draw(list(panels.values()), list(panels)) if panels else None
 
     def render(self, name: str, revision: str | None = None, others: Sequence[str] = ()) -> str:
         """The card of the model `name`, with what was added to the `others` and to the folder's own."""
@@ -89,6 +95,7 @@ class Card:
 def _measurement(step: Step, steps: list[Step]) -> dict[str, Any]:
     fitted_on = {other.data for other in steps if other.command != "eval"}
     facts = {"held_out": None, "reference": None, "sampled": step.data == SAMPLED, "fitted_on": step.data in fitted_on}
+    facts |= dict.fromkeys(("prompt_budget", "realised_prompt_budget", "kinds"))  # which release 0.1 does not record
     return facts | (step.results or {}) | {"data": step.data}
 
 

@@ -10,7 +10,8 @@ from hf_mod.model.configuration_mod import ROUTING_FIELDS
 _OPTIONS = {
     "convert": ("column", "preset", "budget", "capacity", "tokens", "dtype", "seed"),
     "eval": (
-        *("column", "packing", "loss_on", "budget", "capacity", "reference", "windows", "length", "dtype", "quantize"),
+        *("column", "packing", "loss_on", "budget", "prompt_budget", "capacity"),
+        *("reference", "windows", "length", "dtype", "quantize"),
     ),
 }
 # Every other setting that a fine-tuning step records is an option that decides the weights.

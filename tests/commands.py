@@ -16,7 +16,7 @@ from hf_mod.model.plain import PlainEngine
 @pytest.fixture(autouse=True)
 def quick_commands(monkeypatch):
     """Drawing takes a third of a tiny run. Fixtures of a wider scope are made before this one, so theirs do draw."""
-    monkeypatch.setattr("hf_mod.model_cards.card.draw", lambda shares, budget: repr(shares).encode())
+    monkeypatch.setattr("hf_mod.model_cards.card.draw", lambda panels, settings: repr(panels).encode())
     monkeypatch.setattr("hf_mod.finetune.training.plot", lambda metrics, picture: picture.touch())
     gc.freeze()  # a conversion collects garbage, and would go through every imported module each time
     yield
