@@ -14,19 +14,19 @@ from transformers import PreTrainedModel
 
 from hf_mod.checkpoint.arguments import FEWEST_TOKENS, Capacity, check_count
 from hf_mod.checkpoint.devices import dtype_name, pick_device, pick_dtype
-from hf_mod.checkpoint.loading import load_model
+from hf_mod.checkpoint.loading import open_model
 from hf_mod.checkpoint.names import Name
 from hf_mod.checkpoint.recipe import Step
 from hf_mod.checkpoint.staging import check_free, staged
 from hf_mod.checkpoint.text import (
     check_text,
-    find_tokenizer,
-    load_tokenizer,
     load_windows,
+    missing_tokenizer,
     window_length,
 )
 from hf_mod.checkpoint.writing import routing_state
 from hf_mod.convert.calibration import calibrate as fit_routing
+from hf_mod.convert.checking import check_routed
 from hf_mod.convert.output import Output
 from hf_mod.convert.rehearsal import use_engine
 from hf_mod.convert.request import configure, refuse_without_calibration
@@ -44,9 +44,11 @@ from hf_mod.progress import note
 
 
 def convert(
-    source: Name | PreTrainedModel,
+    source: Name | torch.nn.Module,
     out: Name | None = None,
     *,
+    subfolder: str | None = None,
+    source_revision: str | None = None,
     data: Data | None = None,
     column: str | None = None,
     budget: float | None = None,
@@ -66,12 +68,15 @@ def convert(
     push_to_hub: str | None = None,
     private: bool = False,
     revision: str | None = None,
-) -> MoDForCausalLM:
-    """Give a dense model routers, and return it in the source's dtype. The source is left unchanged.
+    load: bool = True,
+) -> Any:
+    """Give a dense model routers, and return the `MoDForCausalLM` in the source's dtype. The source is left unchanged.
 
     Args:
-        source: A Hub id, a folder, or a causal language model in memory.
+        source: A Hub id, a folder, or a causal language model in memory. A PEFT adapter is merged.
         out: A new folder for the checkpoint. With None, nothing is written.
+        subfolder: The folder inside the source that holds the model.
+        source_revision: The branch, tag or commit of a source on the Hub.
         data: Text to calibrate on. With None, the model samples its own.
         column: The column of `data` that holds the text.
         budget: Decoder FLOPs as a share of the dense decoder's. 0.75 by default.
@@ -91,12 +96,15 @@ def convert(
         push_to_hub: A repo to push `out` to. The right to write to it is checked before the work starts.
         private: Create that repo private, and refuse one that is public.
         revision: The branch to push to.
+        load: With False, return None and leave the result in `out`, which may be larger than memory.
     """
     started = time.monotonic()
     if out is not None:
         check_free(Path(out))
     elif push_to_hub is not None:
         raise MoDError("push_to_hub needs an output folder. Give one, or call push_to_hub on the result.")
+    elif not load:
+        raise MoDError("load=False needs an output folder, or the result would be lost.")
     repository = destination(push_to_hub, private, revision)
     check_engine(engine)
     if not calibrate:
@@ -108,15 +116,15 @@ def convert(
     if tokens is not None:
         check_count("--tokens", tokens, FEWEST_TOKENS)
     check_text(data, column)
-    origin = Source(source)
+    origin = Source(source, subfolder, source_revision)
     config = configure(origin, budget, preset, capacity, routing or {}, calibrate)
     config.hold_budget = bool(hold_budget)
-    tokenizer = find_tokenizer(source, trust_remote_code) if tokenizer is None else tokenizer
+    tokenizer = origin.tokenizer(trust_remote_code) if tokenizer is None else tokenizer
     text = None
     if data is not None:
-        text = load_windows(
-            data, column, load_tokenizer(source, tokenizer), config, window_length(config), to_learn=True
-        )
+        if tokenizer is None:
+            raise missing_tokenizer(origin.model or origin.label)
+        text = load_windows(data, column, tokenizer, config, window_length(config), to_learn=True)
     if config.gate != "none" and not config.bypass_rank:
         note("The paper preset starts far from the dense model. It is meant for long training; retrofit is not.")
     if repository is not None:
@@ -124,8 +132,9 @@ def convert(
 
     step = Step("convert", {"preset": preset, **(routing or {}), "calibrate": calibrate, "seed": seed})
     step.settings |= {"capacity": config.capacity, "trust_remote_code": trust_remote_code}
-    step.settings |= {"hold_budget": config.hold_budget}
+    step.settings |= {"hold_budget": config.hold_budget, "subfolder": subfolder, "source_revision": source_revision}
     with nullcontext() if out is None else staged(Path(out)) as folder, torch.random.fork_rng(devices=[]):
+        _open(origin, config, step, rehearse=calibrate or out is None)
         torch.default_generator.manual_seed(seed)
         if calibrate:
             step.set_data(data)
@@ -143,7 +152,17 @@ def convert(
         output.write(folder, Path(out).name, started)
     if repository is not None:
         upload(Path(out), repository, retry_advice(out, repository))
-    return load_model(out, "cpu", "auto")
+    return open_model(out, "cpu", "auto")[0] if load else None
+
+
+def _open(source: Source, config: MoDConfig, step: Step, rehearse: bool) -> None:
+    """Read the source, and bring `config` in line with it. To `rehearse` is to check the result before it exists."""
+    source.open()
+    config.tie_word_embeddings = config.text_config.tie_word_embeddings = source.weights.tied
+    step.checks |= {"remarks": source.remarks, "source_loads_by_name": source.loads_by_name}
+    step.checks |= {"adapter_merged": True} if source.adapted else {}
+    if rehearse:
+        step.checks["logit_difference"] = check_routed(source.expected, config, source.weights.routed())
 
 
 def _calibrated_routing(
@@ -161,19 +180,7 @@ def _calibrated_routing(
     windows, held_out = sample(model)
     fit_routing(model, windows, scratch, seed)
     step.settings |= {"tokens": windows.numel(), "dtype": dtype_name(dense.dtype)}
-    step.checks["logit_difference"] = _compare(model, dense, windows[:1, :64])
     checked = Samples.plain(windows[:CHECK_WINDOWS] if held_out is None else held_out)
     step.results = measure(model, checked.without_prompts())
     step.results["held_out"] = held_out is not None
     return routing_state(model)
-
-
-@torch.no_grad()
-def _compare(model: MoDForCausalLM, dense: PreTrainedModel, ids: Tensor) -> float:
-    """How far the logits at budget 1.0 are from those of the source's own forward pass."""
-    ids = ids.to(model.model.budget_table.thresholds.device)
-    ours, theirs = model(ids, budget=1.0).logits.float(), dense(ids).logits.float()
-    tolerance = max(1e-3, 8 * torch.finfo(dense.dtype).eps)
-    if not (ours - theirs).norm() <= tolerance * theirs.norm():
-        raise MoDError("With routing off, the converted model differs from its source. Please report this model.")
-    return float((ours - theirs).abs().max())

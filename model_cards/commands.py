@@ -8,7 +8,7 @@ from hf_mod.checkpoint.recipe import SAMPLED, Step, current_steps
 from hf_mod.model.configuration_mod import ROUTING_FIELDS
 
 _OPTIONS = {
-    "convert": ("column", "preset", "budget", "capacity", "tokens", "dtype", "seed"),
+    "convert": ("subfolder", "source_revision", "column", "preset", "budget", "capacity", "tokens", "dtype", "seed"),
     "eval": (
         *("column", "packing", "loss_on", "budget", "prompt_budget", "capacity"),
         *("reference", "windows", "length", "dtype", "quantize"),

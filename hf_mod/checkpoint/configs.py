@@ -1,7 +1,6 @@
 """Reading a model's config, without its weights and without running its code."""
 
 import copy
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +8,16 @@ import torch
 from transformers import AutoConfig, PreTrainedConfig
 
 from hf_mod.checkpoint.arguments import Capacity, check_amount
-from hf_mod.checkpoint.names import HUB_ID, Name, explained
+from hf_mod.checkpoint.names import HUB_ID, Name, explained, read_json
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
+
+_SIZES = {
+    **dict.fromkeys(("num_hidden_layers", "n_layer", "num_attention_heads", "num_key_value_heads", "n_head"), 10**4),
+    **dict.fromkeys(("hidden_size", "n_embd", "intermediate_size", "head_dim", "vocab_size"), 10**7),
+    **dict.fromkeys(("max_position_embeddings", "n_positions"), 10**10),
+}
 
 
 def adapter_base(name: Name) -> str | None:
@@ -20,17 +25,21 @@ def adapter_base(name: Name) -> str | None:
     file = Path(name, "adapter_config.json")
     if not file.is_file() or Path(name, "config.json").is_file():
         return None
-    with explained(name):
-        base = json.loads(file.read_bytes()).get("base_model_name_or_path")
-    if not base or not (Path(base, "config.json").is_file() or HUB_ID.fullmatch(base)):
+    return base_of(name, file)
+
+
+def base_of(name: Name, file: Path) -> str:
+    """The model that the adapter `name`, whose config is `file`, goes over."""
+    base = read_json(file).get("base_model_name_or_path")
+    if not isinstance(base, str) or not (Path(base, "config.json").is_file() or HUB_ID.fullmatch(base)):
         raise MoDError(
             f"{name} is an adapter for {base}, which is not there. Correct base_model_name_or_path in {file}."
         )
     return base
 
 
-def read_config(name: Name) -> dict[str, Any]:
-    """The model's config.json. None of its code is run."""
+def read_config(name: Name, **access: Any) -> dict[str, Any]:
+    """The model's config.json. None of its code is run. `access` can name a Hub model's subfolder and revision."""
     path = Path(name)
     if path.is_file():
         raise MoDError(f"{name} is a file. Give the model's folder, or its Hub id.")
@@ -40,7 +49,7 @@ def read_config(name: Name) -> dict[str, Any]:
         raise MoDError(f"There is no folder {name}. Give a model's folder, or its Hub id.")
     with explained(name):
         try:
-            config = PreTrainedConfig.get_config_dict(str(name))[0]
+            config = PreTrainedConfig.get_config_dict(str(name), **access)[0]
         except OSError:
             if path.is_dir():
                 raise
@@ -48,9 +57,25 @@ def read_config(name: Name) -> dict[str, Any]:
                 f"{name} is neither a folder nor a model that could be fetched from the Hub. "
                 "Check the name and the connection; a private or gated model needs `hf auth login`."
             ) from None
-    if "model_type" not in config:
+    if not isinstance(config.get("model_type"), str):
         raise MoDError(f"{name} has no config.json that names a model_type, so it is not a Transformers model.")
+    _check_sizes(name, config)
     return config
+
+
+def _check_sizes(name: Name, config: dict[str, Any]) -> None:
+    """Building a model from an absurd size would divide by zero, or never end."""
+    for field, most in _SIZES.items():
+        if (size := config.get(field)) is not None and not (type(size) is int and 0 < size <= most):
+            raise MoDError(f"In the config of {name}, {field} must be a whole number from 1 to {most:,}, not {size!r}.")
+    if isinstance(inner := config.get("text_config"), dict):
+        _check_sizes(name, inner)
+
+
+def plain_outputs(config: PreTrainedConfig) -> None:
+    """Undo what a config asks a forward pass to return by default, which would break the commands or slow them."""
+    for each in config, config.get_text_config():
+        each.return_dict, each.output_hidden_states, each.output_attentions = True, False, False
 
 
 def routed_config(

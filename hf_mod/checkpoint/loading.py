@@ -6,24 +6,34 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from hf_mod.checkpoint.arguments import Capacity
-from hf_mod.checkpoint.configs import adapter_base
+from hf_mod.checkpoint.configs import adapter_base, plain_outputs
 from hf_mod.checkpoint.devices import pick_device, pick_dtype
+from hf_mod.checkpoint.finite import check_finite
 from hf_mod.checkpoint.names import Name, explained
+from hf_mod.checkpoint.stored import CONSTANT, abridged
 from hf_mod.checkpoint.views import view_of
 from hf_mod.model.choice import check_engine, choose
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model.passes import make_request
+from hf_mod.progress import note
 
 
 def load_model(name: Name, device: Any, dtype: Any, **options: Any) -> PreTrainedModel:
-    """A routed or dense model, in `eval()`. A checkpoint that lacks a tensor is refused, not filled in at random."""
+    """A routed or dense model, in `eval()`. Weights that are missing or not finite are refused."""
     if (base := adapter_base(name)) is not None:
-        from peft import PeftModel  # it takes seconds to import
+        model = with_adapter(load_model(base, device, dtype, **options), name).merge_and_unload()
+    else:
+        model, unused = open_model(name, device, dtype, **options)
+        if unused:
+            note(f"The config of {name} has no place for {abridged(unused)}, so the model runs without.")
+    for key, tensor in model.state_dict().items():
+        check_finite(name, key, tensor)
+    return model
 
-        model = load_model(base, device, dtype, **options)
-        with explained(name):
-            return PeftModel.from_pretrained(model, str(name)).merge_and_unload()
+
+def open_model(name: Name, device: Any, dtype: Any, **options: Any) -> tuple[PreTrainedModel, list[str]]:
+    """The model, whose weights have not been looked at, and the stored tensors that it has no use for."""
     device = pick_device(device)
     options = {"dtype": pick_dtype(dtype, device), "device_map": device, "trust_remote_code": False, **options}
     options["use_kernels"] = False  # on a GPU it would fetch code from the Hub, some of it without a backward pass
@@ -33,7 +43,18 @@ def load_model(name: Name, device: Any, dtype: Any, **options: Any) -> PreTraine
         )
     if broken := sorted(info["missing_keys"]) or sorted(key for key, *_ in info["mismatched_keys"]):
         raise MoDError(f"The weights of {name} do not fit its config: {broken[0]} is missing or has another shape.")
-    return model
+    plain_outputs(model.config)
+    return model, sorted(key for key in info["unexpected_keys"] if not CONSTANT.search(key))
+
+
+def with_adapter(model: PreTrainedModel, name: Name, **access: Any) -> Any:
+    """A PEFT model. An adapter that fits only in part is refused."""
+    from peft import PeftModel  # it takes seconds to import
+
+    with explained(f"the adapter {name}"):
+        return PeftModel.from_pretrained(
+            model, str(name), strict_adapter_check="error", torch_device=str(model.device), **access
+        )
 
 
 def _load_for_inference(name: Name, device: Any, dtype: Any, engine: str) -> Any:

@@ -1,13 +1,13 @@
 """Models as users name them, by folder or Hub id, and the errors that a name can lead to."""
 
+import json
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
-
-from safetensors import SafetensorError
+from typing import Any
 
 from hf_mod.model.errors import MoDError
 
@@ -38,5 +38,25 @@ def explained(name: Name) -> Iterator[None]:
         raise
     except UnpicklingError:
         raise MoDError(f"The weights of {name} are damaged, or hold code that is not safe to unpickle.") from None
-    except (OSError, ValueError, SafetensorError) as error:
-        raise MoDError(f"Cannot load {name}: {str(error).strip().partition(chr(10))[0]}") from error
+    except Exception as error:  # what a wrong value in a file raises is anything from a KeyError to a bare Exception
+        if out_of_memory(error):
+            raise
+        raise MoDError(f"Cannot load {name}: {_reason(error)}") from error
+
+
+def _reason(error: Exception) -> str:
+    """The first line, and the second if the first only announces it."""
+    first, second, *_ = (*map(str.strip, str(error).strip().splitlines()), "", "")
+    if isinstance(error, KeyError):
+        return f"{first} is missing or unknown."
+    return f"{first} {second}" if first.endswith(":") else first or type(error).__name__
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise MoDError(f"{file} is damaged: {error}") from None
+    if not isinstance(content, dict):
+        raise MoDError(f"{file} is damaged: it does not hold a JSON object.")
+    return content

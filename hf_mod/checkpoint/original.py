@@ -51,7 +51,10 @@ def _places(model: Name | None, source: str | None) -> list[Name]:
     """A config names its source by Hub id, or by a folder's name without its path."""
     if not source:
         return []
-    origin = next((step.origin for step in ([] if model is None else read_steps(model)) if step.origin), {})
+    steps = [] if model is None else read_steps(model)
+    if any(step.checks.get("source_loads_by_name") is False for step in steps):
+        return []
+    origin = next((step.origin for step in steps if step.origin), {})
     if "/" in source or origin.get("base_model") == source:
         return [source]
     beside = [] if model is None else [Path(model).resolve().parent / source]

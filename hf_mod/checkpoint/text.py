@@ -12,24 +12,35 @@ from hf_mod.model.errors import MoDError, check_choice
 from hf_mod.model.flops import CONTEXT
 from hf_mod.progress import note
 
+TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"  # any one is a sign of it
+
 
 def find_tokenizer(model: Name | PreTrainedModel, trust_remote_code: bool = False, **access: Any) -> Any:
     """The tokenizer that is saved with a model, or None."""
     name = model.name_or_path if isinstance(model, PreTrainedModel) else str(model)
-    files = "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"
-    if not name or (Path(name).is_dir() and not any((Path(name) / file).exists() for file in files)):
+    if not name or (Path(name).is_dir() and not any((Path(name) / file).exists() for file in TOKENIZER_FILES)):
         return None
     with explained(f"the tokenizer of {name}"):
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **access)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **access)
+    if (
+        len(tokenizer) <= len(tokenizer.added_tokens_decoder)
+        and not tokenizer("a b", add_special_tokens=False).input_ids
+    ):
+        raise MoDError(f"The tokenizer of {name} has no vocabulary. Is its tokenizer.json missing?")
+    return tokenizer
 
 
 def load_tokenizer(model: Name | PreTrainedModel, tokenizer: Any = None) -> Any:
     tokenizer = find_tokenizer(model) if tokenizer is None else tokenizer
-    if tokenizer is None and isinstance(model, PreTrainedModel):
-        raise MoDError("This model did not come with a tokenizer. Pass one as tokenizer=.")
     if tokenizer is None:
-        raise MoDError(f"{model} has no tokenizer. Save one into that folder with tokenizer.save_pretrained().")
+        raise missing_tokenizer(model)
     return tokenizer
+
+
+def missing_tokenizer(model: Name | PreTrainedModel) -> MoDError:
+    if isinstance(model, PreTrainedModel):
+        return MoDError("This model did not come with a tokenizer. Pass one as tokenizer=.")
+    return MoDError(f"{model} has no tokenizer. Save one into that folder with tokenizer.save_pretrained().")
 
 
 def window_length(config: PreTrainedConfig, length: int | None = None) -> int:

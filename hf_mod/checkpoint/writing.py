@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
 
+from hf_mod.checkpoint.finite import check_finite
 from hf_mod.checkpoint.stored import INDEX, SINGLE, digest, read_tensors
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
@@ -49,11 +50,17 @@ def write_checkpoint(
     routing: dict[str, Tensor],
     config: MoDConfig,
     generation: GenerationConfig,
+    dtype: torch.dtype | None = None,
 ) -> int:
-    """Write weights, configs and model code. Returns how many tensors were read back and found identical."""
+    """Write weights, configs and model code. Returns how many tensors were read back and found identical.
+
+    The checkpoint loads in `dtype`, or else in the one that most of the backbone has.
+    """
     files: dict[Path, list[str]] = {}
     sizes: Counter[torch.dtype] = Counter()
     for shard in shards(chain(backbone, routing.items())):
+        for name, tensor in shard.items():
+            check_finite("the result", name, tensor)
         file = folder / f"part-{len(files)}.safetensors"
         save_file(shard, file, metadata={"format": "pt"})
         files[file] = list(shard)
@@ -73,7 +80,7 @@ def write_checkpoint(
         (folder / INDEX).write_text(json.dumps(index, indent=2))
 
     config = copy.deepcopy(config)
-    config.dtype = config.text_config.dtype = sizes.most_common(1)[0][0]
+    config.dtype = config.text_config.dtype = dtype or sizes.most_common(1)[0][0]
     config.architectures = [MoDForCausalLM.__name__]
     config.save_pretrained(folder)
     for name in set(weight_map.values()):  # safetensors writes for the owner alone, whatever the umask

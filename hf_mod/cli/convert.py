@@ -8,8 +8,12 @@ from hf_mod.cli.tables import show_last_step
 
 
 def command(
-    source: Annotated[str, Argument(metavar="SOURCE", help="The folder or Hub id of a dense model.")],
+    source: Annotated[
+        str, Argument(metavar="SOURCE", help="The folder or Hub id of a dense model, or of its adapter.")
+    ],
     out: options.Out,
+    subfolder: Annotated[str | None, Option(help="The folder inside SOURCE that holds the model.")] = None,
+    source_revision: Annotated[str | None, Option(help="The branch, tag or commit of a SOURCE on the Hub.")] = None,
     budget: Annotated[float | None, Option(help="Decoder FLOPs as a share of dense. [default: 0.75]")] = None,
     hold_budget: Annotated[bool, Option("--hold-budget", help="Keep the budget on any text.")] = False,
     data: options.Data = None,
@@ -37,6 +41,8 @@ def command(
     convert(
         source,
         out,
+        subfolder=subfolder,
+        source_revision=source_revision,
         data=data,
         column=column,
         budget=budget,
@@ -55,5 +61,6 @@ def command(
         push_to_hub=push_to_hub,
         private=private,
         revision=revision,
+        load=False,
     )
     show_last_step(out)

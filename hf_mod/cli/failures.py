@@ -1,5 +1,7 @@
 """Which exceptions are the user's to mend, and what to say about each."""
 
+import traceback
+
 from jinja2 import TemplateError
 from safetensors import SafetensorError
 
@@ -13,6 +15,7 @@ def describe(error: Exception) -> str | None:
         return str(error)
     if out_of_memory(error):
         return "There is not enough memory. Try fewer tokens, a smaller batch, or --dtype bfloat16."
-    if isinstance(error, TemplateError):
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if isinstance(error, TemplateError) or "<template>" in files:  # Jinja's name for one that is not from a file
         return f"The tokenizer's chat template fails: {error}"
     return str(error) if isinstance(error, OSError | SafetensorError) else None

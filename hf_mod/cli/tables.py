@@ -120,7 +120,8 @@ def show_last_step(out: str) -> None:
     elif step.checks.get("backbone_trained"):
         say("The backbone has been trained, so budget 1.0 is no longer the original model.")
     else:
-        say(f"All {step.checks['identical_tensors']} backbone tensors are identical to the source's.")
+        merged = ", once its adapter is merged" if step.checks.get("adapter_merged") else ""
+        say(f"All {step.checks['identical_tensors']} backbone tensors are identical to the source's{merged}.")
     if "logit_difference" in step.checks:
         say(f"At budget 1.0 the logits are within {step.checks['logit_difference']:.0e} of the source's.")
     say(f"Wrote {out} in {step.seconds:.0f} s.")

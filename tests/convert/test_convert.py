@@ -285,7 +285,8 @@ def test_an_offloaded_source_calibrates_like_a_whole_one(source, converted, text
     places = {"model.embed_tokens": "cpu", "model.rotary_emb": "cpu", "model.norm": "cpu", "lm_head": "cpu"}
     places |= {f"model.layers.{i}": "disk" if i % 2 else "cpu" for i in range(tiny.DEPTH)}
     model = convert(source, tmp_path / "out", data=text, device_map=places)
-    torch.testing.assert_close(model.state_dict(), load(converted).state_dict(), atol=1e-3, rtol=1e-3)
+    # Not the tensors themselves: the factors of a bypass are fixed only up to their signs.
+    torch.testing.assert_close(model(IDS).logits, load(converted)(IDS).logits, atol=1e-2, rtol=1e-2)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
