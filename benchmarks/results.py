@@ -1,7 +1,7 @@
 """A folder of measurements, so that a script can be stopped and started again without repeating any."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,12 @@ from hf_mod.checkpoint.recipe import replace_file
 def stamp(model: Path) -> list[Any]:
     """It changes when another checkpoint takes this one's name."""
     return [[file.name, file.stat().st_mtime_ns] for file in sorted(model.glob("*.safetensors"))]
+
+
+def markdown(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """A table whose columns, but for the first, are numbers."""
+    lines = [headings, ["---", *["--:"] * (len(headings) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
 class Results:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from dense import Remembered, original
-from results import Results, stamp
+from results import Results, markdown, stamp
 from texts import NAMES, Texts
 
 from hf_mod import MoDForCausalLM
@@ -104,12 +104,8 @@ def table(scores: Sequence[dict[str, Any]]) -> str:
         label = {"prompt": "prompt budget", "every": "budget", "cut": "prompt cut to"}[score["mode"]]
         cell = "{perplexity_ratio:.3f} ({kl:.3f}, {realised:.3f})".format(**score)
         rows.setdefault(f"{score['run']}, {label} {score['setting']:g}", {})[score["text"]] = cell
-    lines = [
-        ["Perplexity ratio (KL, realised)", *(name.capitalize() for name in names)],
-        ["---", *["--:"] * len(names)],
-    ]
-    lines += [[label, *(cells.get(name, "") for name in names)] for label, cells in rows.items()]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    lines = [[label, *(cells.get(name, "") for name in names)] for label, cells in rows.items()]
+    return markdown(["Perplexity ratio (KL, realised)", *map(str.capitalize, names)], lines)
 
 
 def main() -> None:
