@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from gpu_model import build
+from gpu_model import BUDGET, PROMPT_BUDGET, build
 from transformers import CompileConfig
 
 from hf_mod.model.trace import Trace
 
-PROMPTS, PROMPT_BUDGET = (128, 512, 4096), 0.5
-BATCHES, CONTEXT, NEW_TOKENS, DECODE_BUDGET = (1, 2, 8, 32), 512, 64, 0.75
+PROMPTS = 128, 512, 1024, 4096
+BATCHES, CONTEXT, NEW_TOKENS = (1, 2, 8, 32), 512, 64
 COMPILED_BATCHES = 1, 8, 32  # each takes a minute to compile
 STATIC = {"cache_implementation": "static", "compile_config": CompileConfig(dynamic=False)}
 
@@ -98,7 +98,7 @@ def prefill_table(stock: Any, model: Any, runs: int) -> None:
         sides: dict[str, Side] = {
             "stock": partial(prefill, stock),
             "dense": partial(prefill, model, budget=1.0),
-            "routed": partial(prefill, model, budget=PROMPT_BUDGET, trace=trace),
+            "routed": partial(prefill, model, prompt_budget=PROMPT_BUDGET, prompt_length=length, trace=trace),
         }
         times = race(sides, (1, length), 3 * runs)
         pairs = ("routed", "stock"), ("dense", "stock"), ("routed", "dense")
@@ -113,7 +113,7 @@ def decode_table(stock: Any, model: Any, runs: int, compiles: bool) -> None:
         sides: dict[str, Side] = {
             "stock": partial(decode, stock),
             "dense": partial(decode, model, budget=1.0),
-            "routed": partial(decode, model, budget=DECODE_BUDGET, trace=trace),
+            "routed": partial(decode, model, budget=BUDGET, trace=trace),
         }
         if compiles and rows in COMPILED_BATCHES:
             sides["compiled"] = partial(decode, stock, **STATIC)

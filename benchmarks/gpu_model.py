@@ -6,16 +6,19 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from hf_mod import MoDConfig, MoDForCausalLM
-from hf_mod.model.budgets import Setting
+from hf_mod.model.budgets import Setting, runs_dense
 
-# `model.budget_table.capacities` of SmolLM2-135M, converted by `hf-mod convert` with 16,384 tokens of WikiText-2, at
-# budgets 0.5 and 0.75. In hundredths, for attention and then the MLP of each of its 30 layers.
-CAPACITIES = {
-    0.5: "30 57 96 42 55 27 48 27 57 31 42 35 20 37 10 38 17 43 37 44 64 39 80 22 35 25 68 15 24 11 "
-    "22 10 77 23 50 20 52 29 83 51 80 58 60 49 53 62 78 40 60 38 26 43 35 48 43 55 37 88 38 87",
-    0.75: "56 67 100 64 75 51 76 48 84 52 73 56 50 57 41 57 57 64 67 67 86 68 94 64 76 66 90 58 71 56 "
-    "75 55 94 72 90 74 94 80 95 88 100 85 83 78 82 86 94 70 88 68 62 69 78 72 75 75 70 100 73 96",
-}
+# The capacities of SmolLM2-135M after `hf-mod convert`, in hundredths, for attention and then the MLP of each of its 30
+# layers: from `budget_table` at `BUDGET`, and from `prompt_table` at `PROMPT_BUDGET`.
+BUDGET, PROMPT_BUDGET = 0.75, 0.5
+CAPACITIES = (
+    "56 67 100 64 75 51 76 48 84 52 73 56 50 57 41 57 57 64 67 67 86 68 94 64 76 66 90 58 71 56 "
+    "75 55 94 72 90 74 94 80 95 88 100 85 83 78 82 86 94 70 88 68 62 69 78 72 75 75 70 100 73 96"
+)
+PROMPT_CAPACITIES = (
+    "30 57 96 42 55 27 48 27 57 31 42 35 20 37 10 38 17 43 37 44 64 39 80 22 35 25 68 15 24 11 "
+    "100 100 77 23 50 20 52 29 83 51 80 58 60 49 53 62 78 40 0 0 0 0 0 0 0 0 0 0 0 0"
+)
 LLAMA_3_8B = {
     "vocab_size": 128256,
     "hidden_size": 4096,
@@ -34,7 +37,8 @@ LLAMA_3_8B = {
 def build() -> tuple[Any, Any]:
     """The stock model and the routed one, in bfloat16 on the GPU. They share their weights."""
     torch.manual_seed(0)
-    config = MoDConfig(text_config=LlamaConfig(**LLAMA_3_8B), budgets=[*CAPACITIES, 1.0])
+    tables = {"budgets": [BUDGET, 1.0], "prompt_budgets": [PROMPT_BUDGET, 1.0]}
+    config = MoDConfig(text_config=LlamaConfig(**LLAMA_3_8B), budget=1.0, **tables)
     with torch.device("cuda"):
         model = MoDForCausalLM._from_config(config, dtype=torch.bfloat16).eval()
     # With the default scales all tokens drift towards one vector, and a text's routes would hardly vary.
@@ -42,28 +46,36 @@ def build() -> tuple[Any, Any]:
     for name, weight in model.named_parameters():
         if name.endswith(("o_proj.weight", "down_proj.weight", "bypass.up.weight")):
             weight.normal_(std=0.1 * weight.shape[1] ** -0.5)
-    for row, budget in enumerate(CAPACITIES):
-        _calibrate(model.model, row, _capacities(model.model, budget))
+    _calibrate(model.model, _by_depth(model.model, CAPACITIES, BUDGET), prompt=False)
+    _calibrate(model.model, _by_depth(model.model, PROMPT_CAPACITIES, PROMPT_BUDGET), prompt=True)
     with torch.device("meta"):
         stock = LlamaForCausalLM(model.model.backbone.config)
     stock.model, stock.lm_head = model.model.backbone, model.lm_head
     return stock.eval(), model
 
 
-def _capacities(decoder: Any, budget: float) -> list[float]:
-    """Each layer takes those at its depth. MLPs weigh more in this shape, so one factor on the odds restores the budget."""
-    real, depth = [int(share) / 100 for share in CAPACITIES[budget].split()], decoder.config.num_hidden_layers
-    shares = [real[2 * (unit.layer * 30 // depth) + (not unit.attends)] for unit in decoder.costs.units]
-    return decoder.costs.solve(budget, lambda t: [t * s / (t * s + (1 - t) * (1 - s)) for s in shares])
+def _by_depth(decoder: Any, hundredths: str, budget: float) -> list[float]:
+    """Each layer takes those at its depth. MLPs weigh more in this shape, so a factor on the odds restores the budget."""
+    real, depth = [int(share) / 100 for share in hundredths.split()], decoder.config.num_hidden_layers
+    layers = [int((unit.layer + 0.5) * len(real) / 2 / depth) for unit in decoder.costs.units]
+    shares = [real[2 * layer + (not unit.attends)] for layer, unit in zip(layers, decoder.costs.units, strict=True)]
+
+    def scaled(t: float) -> list[float | None]:
+        moved = (t * share / (t * share + (1 - t) * (1 - share)) for share in shares)
+        return [None if runs_dense(decoder.config, share) else share for share in moved]
+
+    return [1.0 if share is None else share for share in decoder.costs.solve(budget, scaled)]
 
 
-def _calibrate(decoder: Any, row: int, capacities: list[float]) -> None:
+def _calibrate(decoder: Any, capacities: list[float], prompt: bool) -> None:
     """Unit by unit, put the threshold where it lets the capacity through."""
-    table, batch = decoder.budget_table, decoder.batch(torch.randint(decoder.config.vocab_size, (4, 1024)).cuda())
+    routes, table = decoder.routing(prompt)
+    batch = decoder.batch(torch.randint(decoder.config.vocab_size, (4, 1024)).to(decoder.device))
     x, decoder.engine = decoder.embed(batch), "torch"
+    tokens = torch.ones_like(batch.first) if prompt else None
     for column, (unit, capacity) in enumerate(zip(decoder.costs.units, capacities, strict=True)):
         z = decoder.stock_layers()[unit.layer].normalise(x)
-        threshold = float(decoder.routes[unit.name].router(z).quantile(1 - capacity))
-        table.capacities[row, column], table.thresholds[row, column] = capacity, threshold
-        x = decoder.run_unit(unit, x, batch, Setting(capacity, threshold))[0]
+        threshold = float(routes[unit.name].router(z).quantile(1 - capacity))
+        table.capacities[0, column], table.thresholds[0, column] = capacity, threshold
+        x = decoder.run_unit(unit, x, batch, Setting(capacity, threshold), tokens)[0]
     decoder.engine = "auto"

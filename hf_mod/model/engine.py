@@ -49,7 +49,9 @@ class Result:
     decisions: Callable[[], dict[Unit, Decision]]  # a decode step seldom needs them, so they are built on demand
     states: list[Tensor] = field(default_factory=list)
     router_logits: list[Tensor] = field(default_factory=list)
-    work: Callable[[Tensor], Work] | None = None  # from a unit's decisions, if more was computed than they ask for
+    work: Callable[[Unit, Tensor], Work] | None = (
+        None  # from a unit's decisions, if more than they ask for was computed
+    )
     spared: bool = False  # whether the last layer left out the tokens that are not `wanted`
 
 

@@ -104,7 +104,7 @@ def make_report(
     decisions: dict[Unit, Decision],
     entries: dict[int, Tensor],
     engine: str,
-    work: Callable[[Tensor], Work] | None = None,
+    work: Callable[[Unit, Tensor], Work] | None = None,
 ) -> RoutingReport:
     """`entries` has the cache's table after the pass, for each layer that drops K/V. It is empty without a cache."""
     dtype = torch.float32 if batch.order.is_mps else torch.float64
@@ -128,7 +128,7 @@ def make_report(
             whole_qkv = engine == "torch" and layer.whole_qkv and not costs.as_saved
             projections = projections + met * (costs.projections(unit, runs, whole_qkv) - costs.projections(unit))
             if work is not None:
-                discarded += met * _discarded(costs, unit, runs, work(decision.keep), in_sight[layer.window])
+                discarded += met * _discarded(costs, unit, runs, work(unit, decision.keep), in_sight[layer.window])
         if unit.attends:
             seen = in_sight[layer.window]
             if not costs.keep_kv:

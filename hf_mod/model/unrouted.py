@@ -1,4 +1,4 @@
-"""With routing off, the backbone's own forward pass does the work. It takes a static cache, and compiles as stock does."""
+"""With routing off, the backbone's own forward pass does the work: it takes a static cache, and it compiles."""
 
 from typing import Any
 
@@ -72,8 +72,16 @@ def stock_pass(
         if routed or asks_more or decoder.training or may_be_packed or (caches and not config.keep_kv):
             return None
         cache = prepare_cache(config, cache) if caches else None
+    if positions is None and isinstance(mask, Tensor) and mask.ndim == 2:
+        positions = _real_positions(mask, cache, ids if embeds is None else embeds)
     hidden = _hidden(decoder, ids, mask, positions, cache, embeds, options.get("token_type_ids"))
     return MoDModelOutput(last_hidden_state=hidden, cache=cache)
+
+
+def _real_positions(mask: Tensor, cache: Cache | None, given: Any) -> Tensor:
+    """The backbone's default would count padding, which no other pass of this model does."""
+    columns = torch.arange(given.shape[1], device=mask.device) + (0 if cache is None else cache.get_seq_length())
+    return (mask.bool().cumsum(1) - 1).clamp(min=0)[:, columns]
 
 
 def _hidden(

@@ -13,9 +13,9 @@ def cuda_target(request, monkeypatch):
     parameters = request.node.callspec.params if hasattr(request.node, "callspec") else {}
     target = parameters.get("target")
     ours = target is not None and target.engine == "cuda"
-    if ours and parameters.get("routing") == "blocks that keep K/V":
-        pytest.skip("it routes no whole blocks")
     if ours:
-        monkeypatch.setattr(engine, "GATHERS_FROM", 10)  # so that tiny prompts are run in both ways
+        monkeypatch.setattr(
+            engine, "gathers_from", lambda decoder, plan: 10
+        )  # so that tiny prompts are run in both ways
     with interpreted() if ours and target.device == "cpu" else nullcontext():
         yield

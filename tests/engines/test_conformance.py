@@ -45,7 +45,7 @@ PROMPTS = {
 }
 
 
-def features(model, **options):
+def features(model):
     """What `Target.lacks` may name."""
     config = model.config
     present = {
@@ -55,9 +55,7 @@ def features(model, **options):
         "dropped K/V": not config.keep_kv,
         "predictor": config.causal == "predictor",
         "random routing": config.random_routing,
-        "top-k": options.get("routing") == "topk",
-        "packed": "position_ids" in options,
-        "prompt": "prompt_length" in options,
+        "blocks": config.units == ["block"],
     }
     return {name for name, there in present.items() if there}
 
@@ -74,9 +72,9 @@ def prepared(target, model, **options):
     if model.model.costs.shape.sparse_layers:
         exact.set_experts_implementation("eager")
     model.to(target.device).set_engine(target.engine)
-    if features(model, **options) & target.lacks:
+    if features(model) & target.lacks:
         with pytest.raises(MoDError, match=f'The "{target.engine}" engine cannot run this'):
-            model(tiny.token_ids(1, 14).to(target.device), **on(target, options))
+            model(tiny.token_ids(3, 14).to(target.device), **on(target, options))
         return None
     return exact
 
@@ -111,9 +109,7 @@ def check(target, model, ids, mask=None, pieces=None, **options):
     assert ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max() < limit
     for values, wanted in ((scores, expected.routing.scores), (margins, expected.routing.margins)):
         torch.testing.assert_close(values.double(), wanted.double(), atol=5 * limit, rtol=1e-6, equal_nan=True)
-    assert (flops >= expected.routing.flops).all()
-    if target.device == "cpu" and target.engine != "cuda":  # a GPU may compute and select
-        assert torch.equal(flops, expected.routing.flops)
+    assert torch.equal(flops, expected.routing.flops)
 
     if options.get("budget") != 1:
         assert 0 < decisions[:, real].float().mean() < 1
@@ -170,7 +166,7 @@ def test_prompt_routing(target, name, routing, pieces):
 def test_the_last_layer_spares_tokens_whose_logits_are_not_wanted(target, name, routing, keep):
     model, trace = tiny.routed(name, **routing), Trace()
     options = {"prompt_length": 14} if "prompt_budget" in routing else {}
-    if features(model, **options) & target.lacks or (target.engine == "cuda" and "units" in routing):
+    if features(model) & target.lacks:
         pytest.skip("this target refuses it")
     model.to(target.device).set_engine(target.engine)
     inputs = on(target, {"input_ids": tiny.token_ids(3, 14), "attention_mask": PADDED, **options})
@@ -178,9 +174,8 @@ def test_the_last_layer_spares_tokens_whose_logits_are_not_wanted(target, name, 
     columns = slice(-keep, None) if isinstance(keep, int) else keep
     torch.testing.assert_close(some.logits, whole.logits[:, columns], atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(some.cache.layers[-1].keys, whole.cache.layers[-1].keys, atol=1e-4, rtol=1e-4)
-    if target.engine != "cuda":
-        assert not trace.reports()[0].decisions[-1, 0, 1:4].any()
-        assert trace.reports()[0].flops.sum() < whole.routing.flops.sum()
+    assert not trace.reports()[0].decisions[-1, 0, 1:4].any()
+    assert trace.reports()[0].flops.sum() < whole.routing.flops.sum()
 
 
 @pytest.mark.parametrize(("name", "routing"), list(zip(itertools.cycle(["mistral", "gpt2"]), ROUTINGS)))
@@ -243,6 +238,12 @@ def test_holding_the_budget(target, name, preset):
 def test_packed_documents(target, routing):
     positions = torch.tensor([[*range(5), *range(8), 0]])
     check(target, tiny.routed(preset="paper"), tiny.token_ids(2, 14), position_ids=positions, routing=routing)
+
+
+@pytest.mark.parametrize("length", [4, 14])
+def test_top_k_that_keeps_keys_and_values(target, length):
+    model = tiny.routed(selection="topk", gate="sigmoid")
+    check(target, model, tiny.token_ids(2, length), routing="topk")
 
 
 @pytest.mark.parametrize("preset", ["retrofit", "paper+no-ops"])

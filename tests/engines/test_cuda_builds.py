@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -11,8 +12,9 @@ from transformers import LlamaConfig
 
 from hf_mod import MoDConfig, MoDForCausalLM
 from hf_mod.engines import plan as plans
-from hf_mod.model.cache import prepare_cache
-from hf_mod.model.passes import make_request
+from hf_mod.model.budgets import Setting
+from hf_mod.model.engine import Request
+from hf_mod.model.prompts import Prompt
 
 pytestmark = [needs_triton, pytest.mark.usefixtures("no_grad")]
 SHAPE = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -20,48 +22,50 @@ SHAPE = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads":
 
 def run_every_kind_of_pass(hopper):
     """On the meta device, where a pass has shapes and no values."""
-    from hf_mod.engines.cuda import prompt, step
+    from hf_mod.engines.cuda import prefill, sorting, step
 
-    config = MoDConfig(text_config=LlamaConfig(num_hidden_layers=1, vocab_size=8, **SHAPE))
+    config = MoDConfig(text_config=LlamaConfig(num_hidden_layers=1, vocab_size=8, **SHAPE), prompt_budget=0.5)
     with torch.device("meta"):
         decoder = MoDForCausalLM._from_config(config, dtype=torch.bfloat16).eval().model
     with mock.patch.object(plans, "_tensors", return_value=[]):  # which would refuse weights without values
         plan = plans._lower(decoder)
-    cache, settings = prepare_cache(config, None), dict.fromkeys(plan.routing, mock.Mock(threshold=0.0))
-
-    def request(length):
-        batch = decoder.batch(torch.zeros(1, length, dtype=torch.long, device="meta"), cache=cache)
-        asked = make_request(decoder, batch, cache, budget=1.0)
-        asked.settings = settings
-        return asked, decoder.embed(batch)
-
-    with mock.patch.object(prompt, "_Count", return_value=mock.Mock(read=lambda: 500)):
-        prompt.Prompt(plan, *request(1000), "none", gathers=True).run()
-    for rows in (1, 8):
-        one = step.Step(plan, rows, True, "none")
-        one.overlap = one.attention.overlap = hopper and one.few
+    batch = decoder.batch(torch.zeros(1, 1000, dtype=torch.long, device="meta"))
+    settings, x = dict.fromkeys(plan.routing, Setting(0.5, 0.0)), decoder.embed(batch)
+    request = Request(batch, decoder.units(settings), settings, prompt=Prompt(batch.order < 984, settings, 0.5))
+    with mock.patch.object(sorting.Sorted, "count", 500):
+        for gathers in (True, False):
+            prefill.Prefill(plan, request, x, "none", gathers).run()
+    for rows in (1, 2, 8, 32, 64):
+        with mock.patch.object(step, "can_overlap", return_value=hopper):
+            one = step.Step(plan, rows, True, "none")
         one.attention.rotary[None] = (torch.empty(rows, 1, 128, dtype=torch.bfloat16, device="meta"),) * 2
         one._launch()
+
+
+@contextmanager
+def compiling(architecture):
+    """Launches compile their kernels as they would for such a device, and run nothing. Yields them by their hashes."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import driver
+    from triton.runtime.jit import JITFunction
+
+    built, run = {}, JITFunction.run
+    device = mock.Mock(get_current_device=lambda: f"sm_{architecture}")
+    device.get_current_target.return_value = GPUTarget("cuda", architecture, 32)
+
+    def build(function, *args, warmup, **options):
+        kernel = run(function, *args, warmup=True, **options)
+        built[kernel.hash] = kernel
+
+    with mock.patch.object(driver, "_active", device), mock.patch.object(JITFunction, "run", build):
+        yield built
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_no_kernel_spills(architecture, tmp_path):
     import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-    from triton.runtime.jit import JITFunction, mangle_type
 
-    built = {}
-
-    def build(kernel, *args, grid, warmup, **options):
-        pairs = list(zip(kernel.params, args, strict=True))
-        constants = {each.name: value for each, value in pairs if each.is_constexpr or value is None}
-        signature = {each.name: "constexpr" if each.name in constants else mangle_type(value) for each, value in pairs}
-        aligned = {(each.num,): [["tt.divisibility", 16]] for each, value in pairs if torch.is_tensor(value)}
-        source = ASTSource(kernel, signature, constants, aligned)
-        built[source.hash()] = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
-
-    with mock.patch.object(JITFunction, "run", build):
+    with compiling(architecture) as built:
         run_every_kind_of_pass(hopper=architecture == 90)
     assert len({kernel.name for kernel in built.values()}) == 9
     for kernel in built.values():

@@ -1,6 +1,7 @@
 """What the CUDA engine promises beyond conformance, on a GPU and in Triton's interpreter."""
 
 import gc
+import itertools
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -50,11 +51,13 @@ class HostReads(TorchFunctionMode):
 
     def __init__(self):
         super().__init__()
-        self.seen = []
+        self.seen, self.by_the_engine = [], 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function.__name__ in self.READS and "triton" not in sys._getframe(1).f_code.co_filename:
+        caller = sys._getframe(1).f_globals["__name__"]
+        if function.__name__ in self.READS and not caller.startswith(("triton", "interpreter")):
             self.seen.append(function.__name__)
+            self.by_the_engine += caller.startswith("hf_mod.engines")
         return function(*args, **kwargs or {})
 
 
@@ -94,12 +97,24 @@ def test_a_step_of_generate_reads_nothing_on_the_host(target, mask):
 @pytest.mark.parametrize(("length", "counts"), [(9, 0), (20, 2)])
 def test_a_prompt_reads_at_most_one_count_for_each_unit(target, length, counts):
     model, ids = build(target), tokens(target, 1, length)
-    if target.device == "cuda":
-        model(ids)  # its trial
+    model(ids)  # with any trial
     with HostReads() as reads:
         model(ids)
     assert [name for name in reads.seen if name != "tolist"] == ["__int__"] * counts
     assert reads.seen.count("tolist") == 2  # the budget's table, once for the pass
+
+
+@everywhere
+@pytest.mark.parametrize("length", [9, 20])
+def test_closed_units_share_one_count_and_compute_nothing_for_the_prompt(target, length):
+    model, ids = build(target, 2, prompt_budget=0.6, prompt_tail=2, budget=1.0), tokens(target, 1, length)
+    model.model.prompt_table.capacities.zero_()
+    report = model(ids, prompt_length=length, output_routing=True).routing
+    assert report.decisions.sum() == 4 * 3
+    assert torch.equal(report.executed_flops, report.flops)
+    with HostReads() as reads:
+        model(ids, prompt_length=length)
+    assert reads.by_the_engine == 1
 
 
 @everywhere
@@ -109,9 +124,11 @@ def test_the_report_has_the_flops_that_were_executed(target):
     assert torch.equal(short.executed_flops, short.dense_flops + 2 * (costs.router + costs.bypass))
     assert torch.equal(long.executed_flops, long.flops)
     assert short.budget < 1
-    replay = torch.tensor([[True, False], [False, False]], device=target.device)[..., None]
-    two = last_step(model, tokens(target, 2, 4), replay=replay).routing
-    assert (two.executed_flops - two.flops)[:, 0].tolist() == [costs.bypass, 2 * costs.query]
+    ids, table = tokens(target, 2, 4), model.model.budget_table
+    scores = last_step(model, ids, engine="torch").routing.scores[0]
+    table.thresholds[:, 0], table.thresholds[:, 1] = scores.mean(), 100  # one row attends, and none runs the MLP
+    two = last_step(model, ids).routing
+    assert sorted((two.executed_flops - two.flops)[:, 0].tolist()) == [costs.bypass, 2 * costs.query]
 
 
 @everywhere
@@ -119,7 +136,7 @@ def test_one_graph_serves_every_budget_and_cache_and_keeps_its_routes(target):
     from hf_mod.engines.cuda.step import Step
 
     model, outputs, trace = build(target, layers=2), [], Trace()
-    cases = [(0.5, 4), (0.9, 150), (0.995, 3)]
+    cases = [(0.5, 4), (0.9, 150), (0.96, 3)]
     with mock.patch.object(Step, "__init__", autospec=True, side_effect=Step.__init__) as made:
         for budget, length in cases:
             outputs.append(last_step(model, tokens(target, 1, length), budget=budget, trace=trace))
@@ -162,23 +179,25 @@ def test_packed_documents_and_units_that_no_token_runs(target):
 
 @everywhere
 def test_one_unit_by_itself(target):
-    decoder = build(target).model
+    decoder = build(target, prompt_budget=0.6).model
     batch, settings = decoder.batch(tokens(target, 1, 12)), decoder.settings(0.75)
     x = decoder.embed(batch)
-    for unit, setting in settings.items():
-        decoder.engine = "cuda"
-        ours = decoder.run_unit(unit, x, batch, setting)
-        decoder.engine = "torch"
-        torch.testing.assert_close(ours, decoder.run_unit(unit, x, batch, setting), atol=1e-4, rtol=1e-4)
+    for (unit, setting), prompt in itertools.product(settings.items(), [None, batch.order < 9]):
+        results = []
+        for decoder.engine in ("cuda", "torch"):
+            after, decision = decoder.run_unit(unit, x, batch, setting, prompt)
+            results.append((after, decision.margin, decision.keep))
+        torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
 @everywhere
 def test_auto_falls_back_and_says_why(target, monkeypatch):
-    from hf_mod.engines.cuda.prompt import Prompt
+    from hf_mod.engines.cuda.prefill import Prefill
 
     monkeypatch.setattr(choice._registered["cuda"], "trials", True, raising=False)
     monkeypatch.setattr(check, "TIMINGS", 1)
-    ids, run = tokens(target, 1, 4), Prompt.run
+    monkeypatch.setattr(check, "LENGTH", 16)
+    ids, run = tokens(target, 1, 4), Prefill.run
 
     def fallback(model):
         model(ids, engine="auto", trace=(trace := Trace()))
@@ -191,14 +210,16 @@ def test_auto_falls_back_and_says_why(target, monkeypatch):
         return result
 
     assert "whole blocks" in fallback(build(target, units=["block"]))
-    with mock.patch.object(Prompt, "run", side_effect=RuntimeError("Failed to find C compiler")):
+    with mock.patch.object(Prefill, "run", side_effect=RuntimeError("Failed to find C compiler")):
         assert "Failed to find C compiler" in fallback(build(target))
-    with mock.patch.object(Prompt, "run", wrong):
-        assert "differ from the plain path" in fallback(model := build(target))
+    with mock.patch.object(Prefill, "run", wrong):
+        model = build(target)
+        assert "differ from the plain path" in fallback(model)
     with pytest.raises(MoDError, match="differ from the plain path"):
         model(ids)
     with mock.patch.object(check, "time", mock.Mock(perf_counter=iter([0, 0] * 3 + [0, 2, 0, 1]).__next__)):
-        assert "2000.0 ms where the plain path took 1000.0" in fallback(model := build(target))
+        model = build(target)
+        assert "2000.0 ms where the plain path took 1000.0" in fallback(model)
     assert model(ids, output_routing=True).routing.engine == "cuda"  # when named, it runs though it is slower
     with mock.patch.object(check, "time", mock.Mock(perf_counter=iter([0, 0] * 3 + [0, 1, 0, 2]).__next__)):
         assert fallback(build(target)) is None

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,11 +10,14 @@ from torch import Tensor
 from hf_mod.model.cache import prepare_cache
 from hf_mod.model.choice import PLAIN
 from hf_mod.model.engine import Request, Result
+from hf_mod.model.flops import Unit
 
-# Of the last hidden states and of the scores, relative to their size. Rounding alone gives about a fifth of this.
+# Of the last hidden states and of the scores, relative to their size.
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
-CONTEXT = 24  # tokens before a trial step
+LENGTH = 200  # tokens in a row of a trial: more than a tile of queries or keys, and no multiple of one
 TIMINGS = 3
+
+Run = Callable[[Request], Result]
 
 
 class Verdict(NamedTuple):
@@ -23,49 +25,60 @@ class Verdict(NamedTuple):
     slow: str | None = None  # why "auto" does not take it
 
 
-def trial(run: Callable[[Request], Result], decoder: Any, like: Request, rows: int, length: int) -> Verdict:
-    """Compare `run` with the plain path on random tokens, routed as in `like`. A `length` of 1 is a decode step."""
-    device, config = like.batch.order.device, decoder.config
-    past = min(CONTEXT, config.max_position_embeddings - 1) if length == 1 else 0
-    draw = torch.Generator().manual_seed(0)
-    ids = torch.randint(config.vocab_size, (rows, past + length), generator=draw, device="cpu").to(device)
-    units, cache = decoder.units(like.settings), prepare_cache(config, None) if past else None
+class Trial:
+    """A pass over random tokens that is routed as `like` is: a prefill, or a decode `step` after one."""
 
-    def request(tokens: Tensor) -> Request:
-        return Request(decoder.batch(tokens, cache=cache), units, like.settings, cache)
+    def __init__(self, decoder: Any, like: Request, rows: int, step: bool) -> None:
+        config, draw = decoder.config, torch.Generator().manual_seed(0)
+        length = min(max(8, LENGTH // rows) if step else LENGTH, config.max_position_embeddings)
+        ids = torch.randint(config.vocab_size, (rows, length), generator=draw, device="cpu").to(like.batch.order.device)
+        self.decoder, self.like, self.ids = decoder, like, ids
+        self.cache = prepare_cache(config, None) if step else None
+        if step:
+            PLAIN.run(decoder, Request(decoder.batch(ids[:, :-1]), decoder.units({}), {}, self.cache))
+            self.ids = ids[:, -1:]
 
-    def plain(asked: Request) -> Result:
-        return PLAIN.run(decoder, asked)
+    def verdict(self, run: Run) -> Verdict:
+        def plain(request: Request) -> Result:
+            return PLAIN.run(self.decoder, request)
 
-    def once(engine: Callable[[Request], Result], replay: Any = None) -> tuple[Result, float]:
-        asked = replace(request(ids[:, past:]), replay=replay)
+        self._once(run)  # compiles and captures, so that what is compared is what will run
+        ours = self._once(run)[0]
+        decisions = ours.decisions()
+        theirs = self._once(plain, {unit: decision.keep for unit, decision in decisions.items()} or None)[0]
+        errors = [_error(ours.hidden, theirs.hidden)]
+        if decisions:
+            margins = [
+                torch.stack([each[unit].margin for unit in decisions]) for each in (decisions, theirs.decisions())
+            ]
+            errors.append(_error(*margins, size=torch.stack([each.score for each in decisions.values()])))
+        for error in errors:
+            if not error <= TOLERANCE[ours.hidden.dtype]:
+                return Verdict(wrong=f"on this device its results differ from the plain path's by {error:.1%}")
+        own, other = (min(self._once(engine)[1] for _ in range(TIMINGS)) for engine in (run, plain))
+        if own < other:
+            return Verdict()
+        return Verdict(slow=f"on this device it took {1e3 * own:.1f} ms where the plain path took {1e3 * other:.1f}")
+
+    def _once(self, run: Run, replay: dict[Unit, Tensor] | None = None) -> tuple[Result, float]:
+        batch, settings, prompt = self.decoder.batch(self.ids, cache=self.cache), self.like.settings, self.like.prompt
+        if prompt is not None:
+            prompt = prompt._replace(tokens=batch.order < batch.length * 7 // 8)
+        units = self.decoder.units(settings if prompt is None else settings | prompt.settings)
         start = time.perf_counter()
-        result = engine(asked)
+        result = run(Request(batch, units, settings, self.cache, replay=replay, prompt=prompt))
         result.hidden[0, 0].item()  # waits for the device
         seconds = time.perf_counter() - start
-        if cache is not None:
-            cache.crop(-1)
+        if self.cache is not None:
+            self.cache.crop(-1)
         return result, seconds
 
-    if past:
-        plain(request(ids[:, :past]))
-    once(run)  # compiles and captures, so that what is compared is what will run
-    ours = once(run)[0]
-    decisions = ours.decisions()
-    theirs = once(plain, {unit: decision.keep for unit, decision in decisions.items()} or None)[0]
-    errors = [_error(ours.hidden, theirs.hidden)]
-    if decisions:
-        scores = [torch.stack([each[unit].score for unit in decisions]) for each in (decisions, theirs.decisions())]
-        errors.append(_error(*scores, least=1.0))
-    for error in errors:
-        if not error <= TOLERANCE[ours.hidden.dtype]:
-            return Verdict(wrong=f"on this device its results differ from the plain path's by {error:.1%}")
-    own, other = (min(once(engine)[1] for _ in range(TIMINGS)) for engine in (run, plain))
-    if own < other:
-        return Verdict()
-    return Verdict(slow=f"on this device it took {1e3 * own:.1f} ms where the plain path took {1e3 * other:.1f}")
+
+def _error(ours: Tensor, theirs: Tensor, size: Tensor | None = None) -> float:
+    """Relative to `theirs`, or to a `size` of at least 1."""
+    scale = _rms(theirs).clamp(min=1e-12) if size is None else _rms(size).clamp(min=1)
+    return float(_rms(ours.float() - theirs.float()) / scale)
 
 
-def _error(ours: Tensor, theirs: Tensor, least: float = 1e-12) -> float:
-    ours, theirs = ours.float(), theirs.float()
-    return float((ours - theirs).square().mean().sqrt() / theirs.square().mean().sqrt().clamp(min=least))
+def _rms(values: Tensor) -> Tensor:
+    return values.float().square().mean().sqrt()

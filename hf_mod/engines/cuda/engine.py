@@ -4,21 +4,32 @@ import threading
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hf_mod.engines import plan as plans
-from hf_mod.engines.cuda.check import Verdict, trial
+from hf_mod.engines.cuda.check import Trial, Verdict
 from hf_mod.engines.plan import Plan
 from hf_mod.model.engine import Request, Result
 
 LEAST_TRITON = 3, 6
-GATHERS_FROM = 384  # tokens. Fewer take as long as reading the weights does, so leaving some out saves nothing.
+FEWEST_GATHERED = 256  # tokens. Fewer take as long as reading the weights does, so leaving some out saves nothing.
+HOST_SECONDS = 6e-4  # to launch a layer that gathers
+TENSOR_FLOPS = {(8, 0): 2e12, (9, 0): 4.5e12, (10, 0): 9e12}  # roughly, of one multiprocessor, by compute capability
 MOST_ROWS = 256  # of a captured step
 MOST_GRAPHS = 8
 MOST_WIDTH, MOST_HEAD_DIM = 16384, 256  # one program holds a token's whole vector
+
+
+class Kind(NamedTuple):
+    """What settles which kernels a pass launches."""
+
+    routed: bool
+    prompted: bool = False
+    gathers: bool = False
+    rows: int = 0  # of a decode step, rounded up to a power of two
 
 
 @dataclass
@@ -28,7 +39,7 @@ class _Derived:
     unfit: str | None
     lock: threading.RLock = field(default_factory=threading.RLock)
     steps: dict[tuple[int, bool, str], Any] = field(default_factory=dict)  # the most recently used is last
-    verdicts: dict[tuple[str, bool], Verdict] = field(default_factory=dict)
+    verdicts: dict[Kind, Verdict] = field(default_factory=dict)
 
 
 class CudaEngine:
@@ -51,35 +62,33 @@ class CudaEngine:
 
     def verdict(self, decoder: Any, plan: Plan, request: Request) -> Verdict:
         """Each kind of pass has its own kernels, and so its own trial."""
-        derived, kind = _derived(plan), _kind(request)
-        key = kind, bool(request.settings)
+        derived, kind = _derived(plan), _kind(decoder, plan, request)
         with derived.lock:
-            if key not in derived.verdicts:
-                length = min(64, decoder.config.max_position_embeddings)
-                sizes = {"short": (1, length), "long": (-(-2 * GATHERS_FROM // length), length)}
-                size = sizes.get(kind, (request.batch.rows, 1))
+            if kind not in derived.verdicts:
                 try:
-                    derived.verdicts[key] = trial(partial(self._run, decoder, plan), decoder, request, *size)
+                    trial = Trial(decoder, request, request.batch.rows if kind.rows else 2, step=bool(kind.rows))
+                    derived.verdicts[kind] = trial.verdict(partial(self._run, decoder, plan, kind))
                 except torch.OutOfMemoryError:
                     return Verdict(wrong="there was no memory for its trial against the plain path")
                 except Exception as error:  # Triton needs a C compiler, a driver and enough shared memory
                     said = str(error).strip().rpartition("\n")[2]
-                    derived.verdicts[key] = Verdict(wrong=f"it failed on this device ({type(error).__name__}: {said})")
-            return derived.verdicts[key]
+                    derived.verdicts[kind] = Verdict(wrong=f"it failed on this device ({type(error).__name__}: {said})")
+            return derived.verdicts[kind]
 
     def run(self, decoder: Any, request: Request) -> Result:
-        return self._run(decoder, plans.checked_plan(decoder), request)
+        plan = plans.checked_plan(decoder)
+        return self._run(decoder, plan, _kind(decoder, plan, request), request)
 
-    def _run(self, decoder: Any, plan: Plan, request: Request) -> Result:
-        from hf_mod.engines.cuda.prompt import Prompt
+    def _run(self, decoder: Any, plan: Plan, kind: Kind, request: Request) -> Result:
+        from hf_mod.engines.cuda.prefill import Prefill
         from hf_mod.engines.cuda.step import Step
 
-        derived, kind, gate = _derived(plan), _kind(request), decoder.config.gate
+        derived, gate = _derived(plan), decoder.config.gate
         with derived.lock, torch.cuda.device(plan.device) if plan.device.type == "cuda" else nullcontext():
             x = decoder.embed(request.batch) if request.stream is None else request.stream
-            if kind in ("short", "long"):
-                return Prompt(plan, request, x, gate, gathers=kind == "long").run()
-            key = request.batch.rows, bool(request.settings), gate
+            if not kind.rows:
+                return Prefill(plan, request, x, gate, kind.gathers).run()
+            key = request.batch.rows, kind.routed, gate
             step = derived.steps.pop(key, None)
             if step is None:
                 with torch.inference_mode(False):  # later steps may run outside it
@@ -98,24 +107,29 @@ class CudaEngine:
         plans.forget(decoder)
 
 
-def _kind(request: Request) -> str:
-    batch = request.batch
-    if batch.length == 1 and batch.past and batch.is_rectangular and batch.rows <= MOST_ROWS:
-        return f"step of {min(batch.rows, 3)}"  # one row, two, and any more have different kernels
-    return "long" if len(batch.order) >= GATHERS_FROM else "short"
+def _kind(decoder: Any, plan: Plan, request: Request) -> Kind:
+    batch, routed, prompted = request.batch, bool(request.settings), request.prompt is not None
+    is_step = batch.length == 1 and batch.past and batch.is_rectangular and batch.rows <= MOST_ROWS
+    if is_step and not prompted and request.replay is None:
+        return Kind(routed, rows=1 << (batch.rows - 1).bit_length())
+    return Kind(routed, prompted, (routed or prompted) and len(batch.order) >= gathers_from(decoder, plan))
+
+
+def gathers_from(decoder: Any, plan: Plan) -> float:
+    """The tokens from which a layer takes the GPU longer than the host needs to gather for it."""
+    device = torch.cuda.get_device_properties(plan.device)
+    each = 0.4e12 if plan.dtype == torch.float32 else TENSOR_FLOPS.get((device.major, device.minor), 1e12)
+    layer = decoder.costs.dense / len(plan.attention)
+    return max(FEWEST_GATHERED, HOST_SECONDS * each * device.multi_processor_count / layer)
 
 
 def _lacks(config: Any, request: Request) -> str | None:
     if not len(request.batch.order):
         return "the input is all padding"
-    if request.prompt is not None:
-        return "it has no prompt routing"
     if not config.keep_kv and (request.settings or request.cache is not None):
         return "it needs the keys and values of skipped tokens (keep_kv=True)"
-    if not request.settings:
+    if not request.settings and request.prompt is None:
         return None
-    if request.topk:
-        return "it has no top-k selection"
     if request.hold is not None:
         return "hold_budget decides on the host, token by token"
     if config.units == ["block"]:

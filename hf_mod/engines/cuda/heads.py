@@ -11,9 +11,9 @@ NO_SCORE = tl.constexpr(-1e30)  # finite, so that a query that has seen no key y
 
 @triton.jit
 def rotated(
-    source, token, real, norm, cos, sin,
+    source: tl.tensor, token: tl.tensor, real: tl.tensor, norm: tl.tensor, cos: tl.tensor, sin: tl.tensor,
     DIM: tl.constexpr, DIMS: tl.constexpr, ROTARY: tl.constexpr, NORM: tl.constexpr, EPSILON: tl.constexpr,
-):  # fmt: skip
+) -> tl.tensor:  # fmt: skip
     """Heads after any norm and RoPE, [heads, DIMS] in float32. The first three arguments are each [heads, 1]."""
     d = tl.arange(0, DIMS)[None, :]
     x = tl.load(source + d, real & (d < DIM), 0.0).to(tl.float32)
@@ -31,7 +31,7 @@ def rotated(
 
 
 @triton.jit
-def logits(products, SCALING: tl.constexpr, SOFTCAP: tl.constexpr):
+def logits(products: tl.tensor, SCALING: tl.constexpr, SOFTCAP: tl.constexpr) -> tl.tensor:
     """Attention's scores, in base 2."""
     if SOFTCAP is None:
         scores = products * (SCALING * LOG2_E)
@@ -42,10 +42,11 @@ def logits(products, SCALING: tl.constexpr, SOFTCAP: tl.constexpr):
 
 @triton.jit
 def visit(
-    mixed, top, total, q, keys, values, low, high, newest, orders, oldest,
-    DIM: tl.constexpr, DIMS: tl.constexpr, KEYS: tl.constexpr,
-    SCALING: tl.constexpr, SOFTCAP: tl.constexpr, MASKED: tl.constexpr,
-):  # fmt: skip
+    mixed: tl.tensor, top: tl.tensor, total: tl.tensor, q: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    low: tl.tensor, high: tl.tensor, newest: tl.tensor, orders: tl.tensor, oldest: tl.tensor,
+    DIM: tl.constexpr, DIMS: tl.constexpr, KEYS: tl.constexpr, SCALING: tl.constexpr, SOFTCAP: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Carry a running softmax over the cache's columns from `low` to `high`.
 
     If `MASKED`, a query sees no column after its `newest`, and none whose entry in `orders` is under its `oldest`.

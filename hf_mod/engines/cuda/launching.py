@@ -1,5 +1,6 @@
 """What all the kernels share: tile sizes, and launches that overlap."""
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -16,10 +17,27 @@ def blocks(size: int, block: int) -> int:
     return -(-size // block)
 
 
+def can_overlap(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr):
+def await_inputs(OVERLAP: tl.constexpr) -> None:
     """With `launch_pdl` (Hopper and later), a kernel starts while the one before it ends. Until it has come here, it
     may read only what no kernel of the pass writes, and may write nothing."""
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(start: tl.tensor, SIZE: tl.constexpr) -> None:
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; "
+        "@p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
+        "=r,l,r",
+        [start, tl.full((), SIZE, tl.int32)],
+        tl.int32,
+        False,
+        1,
+    )

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hf_mod.engines.cuda.launching import TILE, blocks, padded
+from hf_mod.engines.cuda.launching import TILE, blocks
 from hf_mod.engines.plan import Matrix, Mlp
 
 
@@ -23,7 +23,7 @@ def linear(x: Tensor, matrix: Matrix) -> Tensor:
 
 
 @triton.jit
-def activated(x, ACTIVATION: tl.constexpr):
+def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         x = x * tl.sigmoid(x)
     elif ACTIVATION == "gelu_tanh":
@@ -37,7 +37,10 @@ def activated(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _activate(gate, up, tokens, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr):
+def _activate(
+    gate: tl.tensor, up: tl.tensor, tokens: tl.tensor,
+    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     cell = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = cell < tokens.to(tl.int64) * WIDTH
     x = activated(tl.load(gate + cell, inside, 0.0).to(tl.float32), ACTIVATION)
@@ -52,39 +55,48 @@ def feed_forward(h: Tensor, mlp: Mlp) -> Tensor:
     return linear(gate, mlp.down)
 
 
-@triton.jit(do_not_specialize=["route", "tokens"])
+@triton.jit(do_not_specialize=["fate", "tokens"])
 def _narrow_product(
-    x, weight, bias, out, keep, route, tokens,
-    N: tl.constexpr, K: tl.constexpr, N_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr,
-    TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FLAGS: tl.constexpr,
-):  # fmt: skip
-    if keep is not None:
-        flag = tl.arange(0, FLAGS)
-        if tl.min(tl.load(keep + route * tokens + flag, flag < tokens, 1), 0) != 0:
-            return
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, fates: tl.tensor, index: tl.tensor,
+    fate: tl.tensor, tokens: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, N_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, TOKENS: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+) -> None:  # fmt: skip
     across: tl.constexpr = (N + OUTPUTS - 1) // OUTPUTS
-    token = (tl.program_id(0) // across).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[None, :]
+    row = (tl.program_id(0) // across).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[None, :]
+    token = row if index is None else tl.load(index + row, row < tokens, 0)
+    ours = tl.load(fates + token, row < tokens, 0) == fate
+    if tl.max(ours.to(tl.int32)) == 0:
+        return
     n = tl.program_id(0) % across * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     # The weight is the left operand, which tensor cores can take from the registers in which it was rounded.
     total = tl.zeros((OUTPUTS, TOKENS), tl.float32)
     for start in range(0, K, INPUTS):
         k = start + tl.arange(0, INPUTS)
         left = tl.load(weight + n * N_STRIDE + k[None, :] * K_STRIDE, (n < N) & (k[None, :] < K), 0.0)
-        right = tl.load(x + token * K + k[:, None], (token < tokens) & (k[:, None] < K), 0.0)
+        right = tl.load(x + row * K + k[:, None], (row < tokens) & (k[:, None] < K), 0.0)
         total = tl.dot(left.to(right.dtype), right, total, input_precision="tf32x3")
     total += tl.load(bias + n, n < N, 0.0).to(tl.float32)
-    tl.store(out + token * N + n, total, (token < tokens) & (n < N))
+    tl.store(out + row * N + n, total, ours & (n < N))
 
 
-def narrow_product(x: Tensor, matrix: Matrix, out: Tensor, tokens: int, keep: Tensor | None, route: int) -> None:
-    """One half of a bypass, on the first `tokens` of `x`. With `keep`, it does nothing unless one of them skipped."""
-    weight, bias, _, outputs = matrix
-    inputs, few = weight.shape[1], tokens <= 32
-    if few or x.dtype == torch.float32:
-        tile = 32, 16 if few and inputs > outputs else 64, 128 if few and x.dtype != torch.float32 else 32
-    else:
-        tile = 64 if inputs > outputs else 128, 64, 64
-    _narrow_product[(blocks(tokens, tile[0]) * blocks(outputs, tile[1]),)](
-        x, weight, bias, out, keep, route, tokens, outputs, inputs, *weight.stride(),
-        *tile, 1 if keep is None else padded(tokens, 256), num_stages=4,
-    )  # fmt: skip
+def _narrow_tile(tokens: int, narrows: bool, dtype: torch.dtype) -> tuple[int, int, int]:
+    """A program's tokens and outputs, and the inputs that it takes at a time."""
+    if dtype == torch.float32:
+        return 32, 64, 32
+    if tokens <= 32:
+        return 32, 16 if narrows else 64, 128
+    return 64 if narrows else 128, 64, 64
+
+
+def bypass(
+    z: Tensor, matrices: tuple[Matrix, Matrix], out: Tensor, fates: Tensor, fate: int, index: Tensor | None = None
+) -> None:
+    """Write the rows of `out` whose tokens have this `fate`. `index` has each row's token, if they are sorted."""
+    tokens = z.shape[0]
+    middle = z.new_empty(tokens, matrices[0].outputs)
+    for x, (weight, bias, _, outputs), result in zip((z, middle), matrices, (middle, out), strict=True):
+        tile = _narrow_tile(tokens, x is z, z.dtype)
+        _narrow_product[(blocks(tokens, tile[0]) * blocks(outputs, tile[1]),)](
+            x, weight, bias, result, fates, index, fate, tokens, *weight.shape, *weight.stride(), *tile, num_stages=4
+        )

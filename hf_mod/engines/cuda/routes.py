@@ -1,15 +1,29 @@
 """The routing of one pass, in tables on the device. No kernel has a threshold or a decision compiled into it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
-from hf_mod.engines.plan import Plan
+from hf_mod.engines.cuda.launching import blocks
+from hf_mod.model.budgets import Setting
 from hf_mod.model.engine import Request
 from hf_mod.model.flops import Unit
 from hf_mod.model.selection import Decision
+
+# What becomes of a token in a unit, in int8. A mask of the tokens that must run is so a list of fates too.
+UNDECIDED, RUNS, BYPASS, PROMPT_BYPASS, NO_UPDATE = map(tl.constexpr, range(5))
+
+
+class Route(NamedTuple):
+    """One unit's rows of the tables."""
+
+    thresholds: Tensor  # for other tokens, and for the prompt's. Minus infinity where they have no router.
+    scores: Tensor  # [tokens]
+    fates: Tensor  # [tokens]
 
 
 def upload(values: Sequence[float], into: Tensor) -> None:
@@ -17,48 +31,39 @@ def upload(values: Sequence[float], into: Tensor) -> None:
     into.copy_(torch.tensor(values, dtype=into.dtype, pin_memory=into.is_cuda), non_blocking=True)
 
 
-class Routes:
-    """Each table has a row for each unit that has a router, and a column for each token.
+def _threshold(settings: dict[Unit, Setting], unit: Unit) -> float:
+    return float(settings[unit].threshold) if unit in settings else -math.inf
 
-    Attributes:
-        thresholds: [units]. Minus infinity for a unit that runs dense at this budget.
-        forced: 1 where a token must run, -1 where it must skip, and 0 where its score decides.
-        first: [tokens]. A sequence's first token is not gated.
-    """
 
-    def __init__(self, plan: Plan, tokens: int, gate: str) -> None:
-        self.gate, self.rows = gate, {unit: row for row, unit in enumerate(plan.routing)}
-        size, device = (len(self.rows), tokens), plan.device
-        self.thresholds = torch.empty(size[0], dtype=torch.float32, device=device)
-        self.forced = torch.empty(size, dtype=torch.int8, device=device)
-        self.first = torch.empty(tokens, dtype=torch.int8, device=device)
-        self.scores = torch.empty(size, dtype=torch.float32, device=device)
-        self.keep = torch.empty(size, dtype=torch.int32, device=device)
+class Routes(dict[Unit, Route]):
+    def __init__(self, units: Iterable[Unit], tokens: int, device: torch.device) -> None:
+        units, columns = list(units), 16 * blocks(tokens, 16)  # Triton compiles again for a row that is not aligned
+        self.thresholds = torch.empty(len(units), 4, dtype=torch.float32, device=device)
+        self.scores = torch.empty(len(units), columns, dtype=torch.float32, device=device)[:, :tokens]
+        self.fates = torch.empty(len(units), columns, dtype=torch.int8, device=device)[:, :tokens]
         self._uploaded: list[float] = []
+        super().__init__(zip(units, map(Route, self.thresholds, self.scores, self.fates), strict=True))
 
     def prepare(self, request: Request) -> None:
-        settings, replay = request.settings, request.replay
-        if not settings:
-            return
-        thresholds = [float(settings[unit].threshold) if unit in settings else -math.inf for unit in self.rows]
+        sets = request.settings, {} if request.prompt is None else request.prompt.settings, {}, {}
+        thresholds = [_threshold(settings, unit) for unit in self for settings in sets]
         if thresholds != self._uploaded:
-            upload(thresholds, self.thresholds)
+            upload(thresholds, self.thresholds.view(-1))
             self._uploaded = thresholds
-        if self.gate != "none":
-            self.first.copy_(request.batch.first)
-        self.forced.copy_(request.batch.first)
-        if replay is not None:
-            for unit in settings:
-                self.forced[self.rows[unit]] = torch.where(replay[unit], 1, -1)
 
     def decisions(self, request: Request) -> Callable[[], dict[Unit, Decision]]:
         """Those of the pass that was just queued. They outlast the next pass through these tables."""
-        if not request.settings:
+        rows = {unit: row for row, unit in enumerate(self) if request.is_routed(unit)}
+        if not rows:
             return dict
-        rows, thresholds, units = self.rows, self._uploaded, list(request.settings)
-        scores, keep = self.scores.clone(), self.keep != 0
+        scores, keep, thresholds = self.scores.clone(), self.fates == RUNS.value, self._uploaded
+        prompt = None if request.prompt is None else request.prompt.tokens
 
         def decision(row: int) -> Decision:
-            return Decision(scores[row], scores[row] - thresholds[row], keep[row])
+            margin, prompt_margin = (
+                scores[row] - threshold if threshold > -math.inf else torch.ones_like(scores[row])
+                for threshold in thresholds[4 * row : 4 * row + 2]
+            )
+            return Decision(scores[row], margin if prompt is None else prompt_margin.where(prompt, margin), keep[row])
 
-        return lambda: {unit: decision(rows[unit]) for unit in units}
+        return lambda: {unit: decision(row) for unit, row in rows.items()}

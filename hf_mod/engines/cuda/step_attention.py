@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hf_mod.engines.cuda.heads import NO_SCORE, logits, rotated, visit
 from hf_mod.engines.cuda.launching import await_inputs, padded
-from hf_mod.engines.cuda.routes import upload
+from hf_mod.engines.cuda.routes import RUNS, upload
 from hf_mod.engines.plan import Attention, Plan
 from hf_mod.model.batch import Batch
 
@@ -20,13 +20,14 @@ PROGRAMS = 512  # about this many fill a large GPU
 MOST_SPLITS = 32
 
 
-@triton.jit(do_not_specialize=["layer", "route", "rows"])
+@triton.jit(do_not_specialize=["layer"])
 def _attend_step(
-    q, k, v, out, parts, q_norm, k_norm, cos, sin, table, layer, keep, route, rows,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, parts: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor,
+    cos: tl.tensor, sin: tl.tensor, table: tl.tensor, layer: tl.tensor, fates: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr, ROTARY: tl.constexpr,
     NORM: tl.constexpr, EPSILON: tl.constexpr, SCALING: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr,
     LINES: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """A program takes the query heads of one K/V head of one row, over one of `SPLITS` stretches of the cache."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     pair, split = tl.program_id(0), tl.program_id(1)
@@ -54,9 +55,8 @@ def _attend_step(
     if split == 0:
         tl.store(keys + past * DIM + d, key, d < DIM)
         tl.store(values + past * DIM + d, value, d < DIM)
-    if keep is not None:
-        if tl.load(keep + route * rows + row) == 0:
-            return
+    if fates is not None and tl.load(fates + row) != RUNS:
+        return
 
     # The first stretch starts from the token's own key, which it has at hand.
     own = logits(tl.sum(lines.to(tl.float32) * key.to(tl.float32), 1), SCALING, SOFTCAP)
@@ -76,18 +76,18 @@ def _attend_step(
         tl.store(part + DIMS + 1, total[:, None], real)
 
 
-@triton.jit(do_not_specialize=["route", "rows"])
+@triton.jit
 def _join(
-    parts, out, keep, route, rows,
+    parts: tl.tensor, out: tl.tensor, fates: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     await_inputs(OVERLAP)
     head, d = tl.program_id(0), tl.arange(0, DIMS)
     part = parts + (head * SPLITS + tl.arange(0, SPLITS)) * (DIMS + 16)
     mixed, top, total = tl.load(part[:, None] + d[None, :]), tl.load(part + DIMS), tl.load(part + DIMS + 1)
     wanted = d < DIM
-    if keep is not None:
-        wanted = wanted & (tl.load(keep + route * rows + head // HEADS) != 0)
+    if fates is not None:
+        wanted = wanted & (tl.load(fates + head // HEADS + 0 * d) == RUNS)
     share = tl.exp2(top - tl.max(top, 0))
     tl.store(out + head * DIM + d, tl.sum(mixed * share[:, None], 0) / tl.sum(total * share, 0), wanted)
 
@@ -120,7 +120,7 @@ class StepAttention:
             for held, new in zip(self.rotary[kind], angles, strict=True):
                 held.copy_(new)
 
-    def __call__(self, layer: int, part: Attention, qkv: Sequence[Tensor], keep: Tensor | None, route: int) -> Tensor:
+    def __call__(self, layer: int, part: Attention, qkv: Sequence[Tensor], fates: Tensor | None) -> Tensor:
         """The mixed values, [rows, heads * head_dim]. Those of a row that skips are left as they were."""
         plan, shape, rows, overlap = self.plan, self.plan.shape, self.rows, self.overlap
         cos, sin = self.rotary[part.rotary_kind] if part.rotates else (None, None)
@@ -128,7 +128,7 @@ class StepAttention:
         _attend_step[rows * shape.kv_heads, self.splits](
             *qkv, self.mixed, self.parts,
             part.query_norm and part.query_norm.weight, part.key_norm and part.key_norm.weight, cos, sin,
-            self.table, layer, keep, route, rows,
+            self.table, layer, fates,
             shape.heads, shape.kv_heads, shape.head_dim, self.dims, 0 if cos is None else cos.shape[-1],
             plan.norm, plan.epsilon, part.scaling, part.softcap, part.window,
             padded(shape.heads // shape.kv_heads, 16), keys_at_once, self.splits, overlap,
@@ -136,7 +136,7 @@ class StepAttention:
         )  # fmt: skip
         if self.splits > 1:
             _join[(rows * shape.heads,)](
-                self.parts, self.mixed, keep, route, rows,
+                self.parts, self.mixed, fates,
                 shape.heads, shape.head_dim, self.dims, self.splits, overlap, launch_pdl=overlap,
             )  # fmt: skip
         return self.mixed

@@ -1,4 +1,4 @@
-"""Kernels on the residual stream. Between two units, one launch scatters, adds, normalises, scores and decides."""
+"""The kernel on the residual stream. Between two units it scatters, adds, normalises, scores, decides and gathers."""
 
 from typing import NamedTuple
 
@@ -7,179 +7,165 @@ import triton.language as tl
 from torch import Tensor
 
 from hf_mod.engines.cuda.launching import TILE, await_inputs, blocks, padded
-from hf_mod.engines.cuda.routes import Routes
+from hf_mod.engines.cuda.routes import BYPASS, NO_UPDATE, PROMPT_BYPASS, RUNS, UNDECIDED, Route
+from hf_mod.engines.cuda.sorting import Sorted, slot
 from hf_mod.engines.plan import Matrix, Norm, Plan
 
 
 class Update(NamedTuple):
     """What a unit has computed, and the next launch adds to the stream."""
 
-    values: Tensor  # [tokens, width], or with `ranks` a row for each token that ran
+    values: Tensor  # [tokens, width]
     after: Norm | None
-    route: int | None = None  # the unit's row in `Routes`, if it is routed
+    fates: Tensor | None = None  # [tokens], unless all have run
+    scores: Tensor | None = None  # [tokens], which a gate is made of
     bypassed: Tensor | None = None  # as `values`, for the tokens that skipped
-    ranks: Tensor | None = None  # [tokens]: how many ran, up to and including each
+    ranks: Tensor | None = None  # of a `Sorted`, if the rows of those two are in its order
+
+
+class Scoring(NamedTuple):
+    """How the next unit's tokens are decided on."""
+
+    route: Route  # takes the scores and the fates
+    forced: Tensor  # [tokens]: fates, of which the scores settle the undecided ones
+    router: Matrix
+    prompt_router: Matrix | None = None
+    prompt: Tensor | None = None  # [tokens]: those that go by `prompt_router`
 
 
 @triton.jit
-def normalised(x, inside, SIZE: tl.constexpr, NORM: tl.constexpr, EPSILON: tl.constexpr):
+def normalised(
+    x: tl.tensor, inside: tl.tensor, SIZE: tl.constexpr, NORM: tl.constexpr, EPSILON: tl.constexpr
+) -> tl.tensor:
     if NORM == "layer":
         x = tl.where(inside, x - tl.sum(x, 1)[:, None] / SIZE, 0.0)
     return x * tl.rsqrt(tl.sum(x * x, 1) / SIZE + EPSILON)[:, None]
 
 
 @triton.jit
-def norm_scale(weight, column, inside, NORM: tl.constexpr):
+def norm_scale(weight: tl.tensor, column: tl.tensor, inside: tl.tensor, NORM: tl.constexpr) -> tl.tensor:
     scale = tl.load(weight + column, inside, 0.0).to(tl.float32)
     if NORM == "rms_plus_one":
         scale += 1.0
     return scale
 
 
-@triton.jit(do_not_specialize=["earlier", "route", "forced_stride", "tokens"])
+@triton.jit
+def _rows(ranks: tl.tensor, fate: tl.tensor, token: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    if ranks is not None:
+        token = slot(token, fate == RUNS, tl.load(ranks + token, token < tokens, 0), tokens)
+    return token
+
+
+@triton.jit(do_not_specialize=["tokens"])
 def _enter(
-    stream, values, after, bypassed, ranks, earlier,
-    weight, bias, h, z, router, router_bias, route,
-    thresholds, forced, forced_stride, first, scores, keep, tokens,
-    WIDTH: tl.constexpr, NORM: tl.constexpr, EPSILON: tl.constexpr, GATE: tl.constexpr, SELECTS: tl.constexpr,
+    stream: tl.tensor, first: tl.tensor, tokens: tl.tensor,
+    values: tl.tensor, after: tl.tensor, fates: tl.tensor, gates: tl.tensor, bypassed: tl.tensor, ranks: tl.tensor,
+    thresholds: tl.tensor, scores: tl.tensor, decided: tl.tensor, forced: tl.tensor, prompt: tl.tensor,
+    router: tl.tensor, router_bias: tl.tensor, prompt_router: tl.tensor, prompt_bias: tl.tensor,
+    weight: tl.tensor, bias: tl.tensor, h: tl.tensor, z: tl.tensor, next_fates: tl.tensor, next_ranks: tl.tensor,
+    WIDTH: tl.constexpr, NORM: tl.constexpr, EPSILON: tl.constexpr, GATE: tl.constexpr, EVERY_H: tl.constexpr,
     TOKENS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     real, wide = token < tokens, column < WIDTH
-    inside, cell = real[:, None] & wide, token[:, None] * WIDTH + column
+    inside = real & wide
     if h is not None:
         scale = norm_scale(weight, column, wide, NORM)
     if router is not None:
-        direction = tl.load(router + column, wide, 0.0).to(tl.float32)
-        offset, threshold = tl.load(router_bias).to(tl.float32), tl.load(thresholds + route)
-        verdict = tl.load(forced + route * forced_stride + token, real, 0)
+        verdict, skips = tl.load(forced + token, real, 0), BYPASS
+        if prompt is None:
+            direction = tl.load(router + column, wide, 0.0).to(tl.float32)
+            offset, threshold = tl.load(router_bias).to(tl.float32), tl.load(thresholds)
+        else:
+            theirs = tl.load(prompt + token, real, 0) != 0
+            direction = tl.load(router + column + 0 * token, wide & ~theirs, 0.0).to(tl.float32)
+            direction += tl.load(prompt_router + column + 0 * token, wide & theirs, 0.0).to(tl.float32)
+            offset = tl.where(theirs, tl.load(prompt_bias).to(tl.float32), tl.load(router_bias).to(tl.float32))
+            threshold, skips = tl.load(thresholds + theirs.to(tl.int32)), tl.where(theirs, PROMPT_BYPASS, BYPASS)
     await_inputs(OVERLAP)
 
-    x = tl.load(stream + cell, inside, 0.0).to(tl.float32)
+    x = tl.load(stream + token * WIDTH + column, inside, 0.0).to(tl.float32)
     if values is not None:
-        if SELECTS:
-            ran = tl.load(keep + earlier * tokens + token, real, 0)[:, None] != 0
-        if ranks is not None:
-            rank = tl.load(ranks + token, real, 0).to(tl.int64)[:, None]
-            update = tl.load(values + (rank - 1) * WIDTH + column, inside & ran, 0.0).to(tl.float32)
-        else:
-            update = tl.load(values + cell, inside, 0.0).to(tl.float32)
+        fate = tl.full((1, 1), RUNS, tl.int8) if fates is None else tl.load(fates + token, real, 0)
+        cell = _rows(ranks, fate, token, tokens) * WIDTH + column
+        # Unsorted rows are all there, so their loads need not wait for the fates.
+        update = tl.load(values + cell, inside if ranks is None else inside & (fate == RUNS), 0.0).to(tl.float32)
         if after is not None:
             update = normalised(update, inside, WIDTH, NORM, EPSILON) * norm_scale(after, column, wide, NORM)
-        if SELECTS:
-            if GATE != "none":
-                gate = tl.load(scores + earlier * tokens + token, real, 0.0)
-                if GATE == "sigmoid":
-                    gate = tl.sigmoid(gate)
-                update *= tl.where(tl.load(first + token, real, 0) != 0, 1.0, gate)[:, None]
-            if bypassed is None:
-                update = tl.where(ran, update, 0.0)
-            elif ranks is None:
-                update = tl.where(ran, update, tl.load(bypassed + cell, inside, 0.0).to(tl.float32))
-            else:
-                other = tl.load(bypassed + cell - rank * WIDTH, inside & ~ran, 0.0)
-                update = tl.where(ran, update, other.to(tl.float32))
+        if gates is not None:
+            gate = tl.load(gates + token, real, 0.0)
+            if GATE == "sigmoid":
+                gate = tl.sigmoid(gate)
+            update *= tl.where(tl.load(first + token, real, 0) != 0, 1.0, gate)
+        update = tl.where(fate == RUNS, update, 0.0)
+        if bypassed is not None:
+            took = (fate != RUNS) & (fate != NO_UPDATE)
+            other = tl.load(bypassed + cell, inside if ranks is None else inside & took, 0.0)
+            update = tl.where(took, other.to(tl.float32), update)
         rounded = (x + update).to(stream.dtype.element_ty)
-        tl.store(stream + cell, rounded, inside)
+        tl.store(stream + token * WIDTH + column, rounded, inside)
         x = rounded.to(tl.float32)
 
     x = normalised(x, inside, WIDTH, NORM, EPSILON)
-    if z is not None:
-        tl.store(z + cell, x, inside)
     if h is not None:
+        cell, needs_h, needs_z = token * WIDTH + column, inside, inside
+        if next_ranks is not None:
+            fate = tl.load(next_fates + token, real, 0)
+            cell = _rows(next_ranks, fate, token, tokens) * WIDTH + column
+            needs_h, needs_z = inside & ((fate == RUNS) | EVERY_H), inside & (fate != RUNS)
+        if z is not None:
+            tl.store(z + cell, x, needs_z)
         scaled = x * scale
         if bias is not None:
             scaled += tl.load(bias + column, wide, 0.0).to(tl.float32)
-        tl.store(h + cell, scaled, inside)
+        tl.store(h + cell, scaled, needs_h)
     if router is not None:
-        score = tl.sum(x * direction, 1) + offset
-        runs = tl.where(verdict == 0, score > threshold, verdict > 0)
-        tl.store(scores + route * tokens + token, score, real)
-        tl.store(keep + route * tokens + token, runs.to(tl.int32), real)
+        score = tl.sum(x * direction, 1)[:, None] + offset
+        tl.store(scores + token, score, real)
+        tl.store(
+            decided + token, tl.where(verdict == UNDECIDED, tl.where(score > threshold, RUNS, skips), verdict), real
+        )
 
 
-@triton.jit(do_not_specialize=["route", "tokens"])
-def _gather(
-    stream, weight, bias, h, z, index, keep, ranks, route, tokens,
-    WIDTH: tl.constexpr, NORM: tl.constexpr, EPSILON: tl.constexpr, EVERY_H: tl.constexpr,
-    TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
-    column = tl.arange(0, COLUMNS)[None, :]
-    real, wide = token < tokens, column < WIDTH
-    inside = real[:, None] & wide
-    runs = tl.load(keep + route * tokens + token, real, 0) != 0
-    rank = tl.load(ranks + token, real, 0).to(tl.int64)
-    slot = tl.where(runs, rank - 1, tl.load(ranks + tokens - 1) + token - rank)
-    tl.store(index + slot, token, real)
-    x = tl.load(stream + token[:, None] * WIDTH + column, inside, 0.0).to(tl.float32)
-    x = normalised(x, inside, WIDTH, NORM, EPSILON)
-    if z is not None:
-        tl.store(z + (token - rank)[:, None] * WIDTH + column, x, inside & ~runs[:, None])
-    x *= norm_scale(weight, column, wide, NORM)
-    if bias is not None:
-        x += tl.load(bias + column, wide, 0.0).to(tl.float32)
-    tl.store(h + slot[:, None] * WIDTH + column, x, inside & (runs[:, None] | EVERY_H))
+class Stream:
+    """The residual stream, and what the next unit reads of it. Each is [tokens, width].
 
-
-def _tiling(stream: Tensor) -> tuple[tuple[int], int, int, int]:
-    """The grid, a program's tokens and columns, and its warps."""
-    tokens, width = stream.shape
-    columns = padded(width)
-    each = max(1, TILE // 2 // columns)
-    return (blocks(tokens, each),), each, columns, 8 if columns <= TILE else 16
-
-
-def enter(
-    plan: Plan,
-    routes: Routes,
-    stream: Tensor,
-    update: Update | None,
-    norm: Norm | None = None,
-    h: Tensor | None = None,
-    z: Tensor | None = None,
-    router: Matrix | None = None,
-    route: int | None = None,
-    overlap: bool = False,
-) -> None:
-    """Add `update` to `stream` in place. Then write whichever of these is asked for.
-
-    Args:
-        h: Takes the stream under `norm`.
-        z: Takes the same without the learned scale.
-        router: Its scores and decisions go into row `route` of `routes`.
+    Attributes:
+        h: The stream under the unit's norm.
+        z: The same without the learned scale.
+        first: [tokens], in int8. A sequence's first token is not gated.
     """
-    grid, each, columns, warps = _tiling(stream)
-    values, after, earlier, bypassed, ranks = update or (None,) * 5
-    weight, bias = norm or (None, None)
-    _enter[grid](
-        stream, values, after and after.weight, bypassed, ranks, earlier or 0,
-        weight, bias, h, z, router and router.weight, router and router.bias, route or 0,
-        routes.thresholds, routes.forced, routes.forced.stride(0), routes.first, routes.scores, routes.keep,
-        stream.shape[0], stream.shape[1], plan.norm, plan.epsilon, routes.gate, earlier is not None,
-        each, columns, overlap, num_warps=warps, launch_pdl=overlap,
-    )  # fmt: skip
 
+    def __init__(self, plan: Plan, x: Tensor, first: Tensor, gate: str, overlap: bool = False) -> None:
+        self.plan, self.x, self.first, self.gate, self.overlap = plan, x, first, gate, overlap
+        self.h, self.z = (x.new_empty(x.shape, dtype=plan.dtype) for _ in range(2))
+        self.columns = padded(x.shape[1])
+        self.each = max(1, TILE // 2 // self.columns)
 
-def gather(
-    plan: Plan,
-    routes: Routes,
-    route: int,
-    ranks: Tensor,
-    stream: Tensor,
-    norm: Norm,
-    h: Tensor,
-    z: Tensor | None,
-    index: Tensor,
-    every_h: bool,
-) -> None:
-    """Normalise, and sort: `index` takes the tokens that run and then the others, each group in its order.
+    def enter(
+        self,
+        update: Update | None,
+        norm: Norm | None = None,
+        scoring: Scoring | None = None,
+        order: Sorted | None = None,
+        z: bool = False,
+        every_h: bool = False,
+    ) -> None:
+        """Add `update` in place. Then write `h` if there is a `norm`, `z` if it is asked for, and any scores.
 
-    `h` takes the former, or with `every_h` all, in that order. `z` takes the latter.
-    """
-    grid, each, columns, warps = _tiling(stream)
-    _gather[grid](
-        stream, norm.weight, norm.bias, h, z, index, routes.keep, ranks, route, stream.shape[0],
-        stream.shape[1], plan.norm, plan.epsilon, every_h, each, columns, num_warps=warps,
-    )  # fmt: skip
+        In an `order`, `h` takes only the tokens that run, unless `every_h`, and `z` only the others.
+        """
+        plan, (tokens, width) = self.plan, self.x.shape
+        values, after, fates, scores, bypassed, ranks = update or (None,) * 6
+        route, forced, router, prompt_router, prompt = scoring or ((None,) * 3, *(None,) * 4)
+        _enter[(blocks(tokens, self.each),)](
+            self.x, self.first, tokens,
+            values, after and after.weight, fates, None if self.gate == "none" else scores, bypassed, ranks,
+            *route, forced, prompt, *(router or (None, None))[:2], *(prompt_router or (None, None))[:2],
+            *(norm or (None, None)), norm and self.h, self.z if z else None,
+            order and order.fates, order and order.ranks,
+            width, plan.norm, plan.epsilon, self.gate, every_h, self.each, self.columns, self.overlap,
+            num_warps=8 if self.columns <= TILE else 16, launch_pdl=self.overlap,
+        )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Matrix-vector products for one or two tokens. One launch holds a unit's weights and its bypass's, and each program
+"""Products for the few tokens of a decode step. One launch holds a unit's weights and its bypass's, and each program
 returns at once unless a token needs its part."""
 
 from typing import Any, NamedTuple
@@ -7,12 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hf_mod.engines.cuda.launching import TILE, await_inputs, blocks, padded
+from hf_mod.engines.cuda.launching import TILE, await_inputs, blocks, padded, prefetch
 from hf_mod.engines.cuda.products import activated, weights
+from hf_mod.engines.cuda.routes import RUNS
 from hf_mod.engines.plan import Matrix
 
 MOST_TOKENS = 2
-WARPS = 4
+KNOBS = {"dot": 3, "tile": None, "bypass": None, "warps": 4, "stages": 4, "ahead": 0}
 
 
 class Product(NamedTuple):
@@ -22,124 +23,149 @@ class Product(NamedTuple):
 
 
 @triton.jit
-def _multiply(x, weight, bias, block, SHAPE: tl.constexpr, TOKENS: tl.constexpr):
-    """One block of outputs for the first token and for the second. `SHAPE` is what `_shape` gives."""
+def _multiply(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, block: tl.tensor, tokens: tl.tensor,
+    SHAPE: tl.constexpr, LINES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """One block of outputs, [outputs, LINES]. `SHAPE` is what `_shape` gives."""
     N: tl.constexpr = SHAPE[0]
     K: tl.constexpr = SHAPE[1]
-    n = block * SHAPE[4] + tl.arange(0, SHAPE[4])
-    one = tl.zeros((SHAPE[4], SHAPE[5]), tl.float32)
-    two = tl.zeros((SHAPE[4], SHAPE[5]), tl.float32)
-    for start in range(0, K, SHAPE[5]):
-        k = start + tl.arange(0, SHAPE[5])[None, :]
-        cell = weight + n[:, None] * SHAPE[2] + k * SHAPE[3]
-        w = tl.load(cell, (n[:, None] < N) & (k < K), 0.0, eviction_policy="evict_first").to(tl.float32)
-        one += w * tl.load(x + k, k < K, 0.0).to(tl.float32)
-        if TOKENS == 2:
-            two += w * tl.load(x + K + k, k < K, 0.0).to(tl.float32)
-    first = tl.sum(one, 1)
-    second = tl.sum(two, 1) if TOKENS == 2 else first
+    OUTPUTS: tl.constexpr = SHAPE[4]
+    INPUTS: tl.constexpr = SHAPE[5]
+    n = block * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+    if LINES > 2:
+        line = tl.arange(0, LINES)[None, :]
+        total = tl.zeros((OUTPUTS, LINES), tl.float32)
+        for start in range(0, K, INPUTS):
+            k = start + tl.arange(0, INPUTS)
+            w = tl.load(weight + n * SHAPE[2] + k[None, :] * SHAPE[3], (n < N) & (k[None, :] < K), 0.0)
+            inputs = tl.load(x + line * K + k[:, None], (line < tokens) & (k[:, None] < K), 0.0)
+            total = tl.dot(w.to(inputs.dtype), inputs, total, input_precision="tf32x3")
+    else:
+        one = tl.zeros((OUTPUTS, INPUTS), tl.float32)
+        two = tl.zeros((OUTPUTS, INPUTS), tl.float32)
+        for start in range(0, K, INPUTS):
+            k = start + tl.arange(0, INPUTS)[None, :]
+            cell = weight + n * SHAPE[2] + k * SHAPE[3]
+            w = tl.load(cell, (n < N) & (k < K), 0.0, eviction_policy="evict_first").to(tl.float32)
+            one += w * tl.load(x + k, k < K, 0.0).to(tl.float32)
+            if LINES == 2:
+                two += w * tl.load(x + K + k, k < K, 0.0).to(tl.float32)
+        total = tl.join(tl.sum(one, 1), tl.sum(two, 1)) if LINES == 2 else tl.sum(one, 1)[:, None]
     if bias is not None:
-        offset = tl.load(bias + n, n < N, 0.0).to(tl.float32)
-        first += offset
-        second += offset
-    return first, second
+        total += tl.load(bias + n, n < N, 0.0).to(tl.float32)
+    return total
 
 
 @triton.jit
-def _write(out, first, second, block, SHAPE: tl.constexpr, TOKENS: tl.constexpr):
-    n = block * SHAPE[4] + tl.arange(0, SHAPE[4])
-    tl.store(out + n, first, n < SHAPE[0])
-    if TOKENS == 2:
-        tl.store(out + SHAPE[0] + n, second, n < SHAPE[0])
+def _write(
+    out: tl.tensor, total: tl.tensor, block: tl.tensor, tokens: tl.tensor, SHAPE: tl.constexpr, LINES: tl.constexpr
+) -> None:
+    n, line = block * SHAPE[4] + tl.arange(0, SHAPE[4])[:, None], tl.arange(0, LINES)[None, :]
+    tl.store(out + line * SHAPE[0] + n, total, (n < SHAPE[0]) & (line < tokens))
 
 
-@triton.jit(do_not_specialize=["route"])
+@triton.jit(do_not_specialize=["tokens"])
 def _vectors(
-    x, weight, bias, out, up, up_bias,
-    key, key_bias, key_out, value, value_bias, value_out,
-    z, bypass, bypass_bias, bypass_out, keep, route,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, up: tl.tensor, up_bias: tl.tensor, key: tl.tensor,
+    key_bias: tl.tensor, key_out: tl.tensor, value: tl.tensor, value_bias: tl.tensor, value_out: tl.tensor,
+    z: tl.tensor, bypass: tl.tensor, bypass_bias: tl.tensor, bypass_out: tl.tensor, fates: tl.tensor, tokens: tl.tensor,
     OWN: tl.constexpr, UP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, BYPASS: tl.constexpr,
-    ACTIVATION: tl.constexpr, TOKENS: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    await_inputs(OVERLAP)
+    ACTIVATION: tl.constexpr, LINES: tl.constexpr, OVERLAP: tl.constexpr, AHEAD: tl.constexpr,
+) -> None:  # fmt: skip
     block = tl.program_id(0)
-    running = TOKENS
-    if keep is not None:
-        running = tl.load(keep + route * TOKENS)
-        if TOKENS == 2:
-            running += tl.load(keep + route * TOKENS + 1)
+    if AHEAD > 0:
+        if block < AHEAD:
+            if key is not None:
+                prefetch(key + block * (KEY[4] * KEY[1]), KEY[4] * KEY[1] * 2)
+            else:
+                prefetch(weight + block * (OWN[4] * OWN[1]), OWN[4] * OWN[1] * 2)
+    await_inputs(OVERLAP)
+    running = tokens
+    if fates is not None:
+        line = tl.arange(0, LINES)
+        running = tl.sum((tl.load(fates + line, line < tokens, 0) == RUNS).to(tl.int32), 0)
     if bypass is not None:
         if block < BYPASS[6]:
-            if running < TOKENS:
-                b1, b2 = _multiply(z, bypass, bypass_bias, block, BYPASS, TOKENS)
-                _write(bypass_out, b1, b2, block, BYPASS, TOKENS)
+            if running < tokens:
+                _write(
+                    bypass_out,
+                    _multiply(z, bypass, bypass_bias, block, tokens, BYPASS, LINES),
+                    block,
+                    tokens,
+                    BYPASS,
+                    LINES,
+                )
             return
         block -= BYPASS[6]
     if key is not None:
         if block < KEY[6]:
-            k1, k2 = _multiply(x, key, key_bias, block, KEY, TOKENS)
-            _write(key_out, k1, k2, block, KEY, TOKENS)
+            _write(key_out, _multiply(x, key, key_bias, block, tokens, KEY, LINES), block, tokens, KEY, LINES)
             return
         block -= KEY[6]
         if block < VALUE[6]:
-            v1, v2 = _multiply(x, value, value_bias, block, VALUE, TOKENS)
-            _write(value_out, v1, v2, block, VALUE, TOKENS)
+            _write(value_out, _multiply(x, value, value_bias, block, tokens, VALUE, LINES), block, tokens, VALUE, LINES)
             return
         block -= VALUE[6]
     if running > 0:
-        first, second = _multiply(x, weight, bias, block, OWN, TOKENS)
+        total = _multiply(x, weight, bias, block, tokens, OWN, LINES)
         if ACTIVATION is not None:
-            first, second = activated(first, ACTIVATION), activated(second, ACTIVATION)
+            total = activated(total, ACTIVATION)
         if up is not None:
-            u1, u2 = _multiply(x, up, up_bias, block, UP, TOKENS)
-            first *= u1
-            second *= u2
-        _write(out, first, second, block, OWN, TOKENS)
+            total *= _multiply(x, up, up_bias, block, tokens, UP, LINES)
+        _write(out, total, block, tokens, OWN, LINES)
 
 
-def _tile(weight: Tensor) -> tuple[int, int]:
+def _tile(weight: Tensor, lines: int) -> tuple[int, int]:
     """A program's outputs, and the inputs that it takes at a time."""
     outputs, inputs = weight.shape
+    if tile := KNOBS["bypass" if weight.itemsize == 4 else "tile"]:
+        if inputs >= tile[1]:
+            return tile
+    if lines > 2:
+        return (16, 128) if weight.itemsize == 4 else (32, 256)
     across = min(padded(inputs), 1024 if weight.stride(1) == 1 else 256)
     return min(TILE // across, padded(outputs)), across
 
 
-def _shape(weight: Tensor, tile: tuple[int, int] | None = None) -> tuple[int, ...]:
+def _shape(weight: Tensor, lines: int, tile: tuple[int, int] | None = None) -> tuple[int, ...]:
     """Outputs and inputs, their strides, the tile, and the number of programs."""
-    tile = tile or _tile(weight)
+    tile = tile or _tile(weight, lines)
     return *weight.shape, *weight.stride(), *tile, blocks(weight.shape[0], tile[0])
 
 
 def vectors(
     own: Product,
     bypass: Product | None,
-    keep: Tensor | None,
-    route: int,
+    fates: Tensor | None,
     overlap: bool,
     *,
     activation: str | None = None,
     up: Matrix | None = None,
     key_value: tuple[Product, Product] | None = None,
 ) -> None:
-    """`own` if a token runs the unit, and `bypass` if one skips it. Without `keep`, every token runs it.
+    """`own` if a token runs the unit, and `bypass` if one skips it. Without `fates`, every token runs it.
 
     Args:
         activation: Applied to `own`, which is then multiplied by any `up`.
         key_value: Products of `own.x` that skipped tokens need too.
     """
     weight, bias = weights(own.matrix)
-    shape = _shape(weight)
+    tokens = len(own.x)
+    lines = tokens if tokens < KNOBS["dot"] else padded(tokens, 16)
+    shape = _shape(weight, lines)
     up_weight, up_bias = weights(up) if up else (None, None)
-    up_shape = None if up_weight is None else _shape(up_weight, (shape[4], shape[5]))
+    up_shape = None if up_weight is None else _shape(up_weight, lines, (shape[4], shape[5]))
     tensors: list[Any] = []
     shapes = []
     for product in (*(key_value or (None, None)), bypass):
         pair = product and weights(product.matrix)
         tensors.append((*pair, product.out) if pair and product else (None, None, None))
-        shapes.append(pair and _shape(pair[0]))
+        shapes.append(pair and _shape(pair[0], lines))
     programs = sum(each[6] for each in (shape, *shapes) if each)
+    ahead = min(KNOBS["ahead"] * 2**20 // (shape[4] * shape[1] * 2), (shapes[0] or shape)[6])
     _vectors[(programs,)](
         own.x, weight, bias, own.out, up_weight, up_bias, *tensors[0], *tensors[1], bypass and bypass.x, *tensors[2],
-        keep, route, shape, up_shape, *shapes, activation, own.x.shape[0], overlap,
-        num_warps=WARPS, launch_pdl=overlap,
+        fates, tokens, shape, up_shape, *shapes, activation, lines, overlap, ahead,
+        num_warps=KNOBS["warps"], num_stages=KNOBS["stages"], launch_pdl=overlap,
     )  # fmt: skip

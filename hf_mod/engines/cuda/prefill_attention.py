@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hf_mod.engines.cuda.heads import NO_SCORE, rotated, visit
 from hf_mod.engines.cuda.launching import TILE, blocks, padded
+from hf_mod.engines.cuda.sorting import Sorted
 from hf_mod.engines.plan import Attention, Plan
 from hf_mod.model.batch import Batch
 
@@ -16,10 +17,12 @@ SDPA_FROM = 2048  # tokens in a row. From there, PyTorch's own kernels are the f
 
 @triton.jit(do_not_specialize=["tokens", "queries", "past", "length", "room"])
 def _place(
-    q, k, v, q_out, keys, values, q_norm, k_norm, cos, sin, index, cells, tokens, queries, past, length, room,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, q_out: tl.tensor, keys: tl.tensor, values: tl.tensor, q_norm: tl.tensor,
+    k_norm: tl.tensor, cos: tl.tensor, sin: tl.tensor, index: tl.tensor, cells: tl.tensor, tokens: tl.tensor,
+    queries: tl.tensor, past: tl.tensor, length: tl.tensor, room: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr, ROTARY: tl.constexpr,
     NORM: tl.constexpr, EPSILON: tl.constexpr, LINES: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """A line is one head of one token. The first programs put keys and values in the cache; the rest turn queries."""
     line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None]
     d = tl.arange(0, DIMS)[None, :]
@@ -28,7 +31,7 @@ def _place(
         token = line // KV_HEADS
         real = token < tokens
         if index is not None:
-            token = tl.load(index + token, real, 0)
+            token = tl.load(index + token, real, 0).to(tl.int64)
         cell = tl.load(cells + token, real, 0).to(tl.int32)
         place = (((cell // length) * KV_HEADS + line % KV_HEADS) * room + past + cell % length) * DIM + d
         key = rotated(k + line * DIM, token, real, k_norm, cos, sin, DIM, DIMS, ROTARY, NORM, EPSILON)
@@ -39,17 +42,19 @@ def _place(
         token = line // HEADS
         real = token < queries
         if index is not None:
-            token = tl.load(index + token, real, 0)
+            token = tl.load(index + token, real, 0).to(tl.int64)
         query = rotated(q + line * DIM, token, real, q_norm, cos, sin, DIM, DIMS, ROTARY, NORM, EPSILON)
         tl.store(q_out + line * DIM + d, query, real & (d < DIM))
 
 
 @triton.jit(do_not_specialize=["order_stride", "past", "length", "room"])
 def _attend(
-    q, keys, values, out, index, ranks, cells, starts, orders, oldest, order_stride, past, length, room,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr,
-    SCALING: tl.constexpr, SOFTCAP: tl.constexpr, LINES: tl.constexpr, KEYS: tl.constexpr,
-):  # fmt: skip
+    q: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, index: tl.tensor, ranks: tl.tensor,
+    cells: tl.tensor, starts: tl.tensor, orders: tl.tensor, oldest: tl.tensor, order_stride: tl.tensor, past: tl.tensor,
+    length: tl.tensor, room: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr, SCALING: tl.constexpr,
+    SOFTCAP: tl.constexpr, LINES: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
     """A program takes neighbouring queries of one row, with all the heads that share one K/V head."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     row, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
@@ -100,7 +105,7 @@ def _tile(dims: int, dtype: torch.dtype) -> tuple[int, int, int, int]:
     return (64, 32, 8, 2) if dims > 128 else (128, 64, 8, 3)
 
 
-class PromptAttention:
+class PrefillAttention:
     """Holds what every layer needs to know of where a batch's tokens stand."""
 
     def __init__(self, plan: Plan, batch: Batch) -> None:
@@ -118,14 +123,14 @@ class PromptAttention:
         part: Attention,
         qkv: tuple[Tensor, Tensor, Tensor],
         room: tuple[Tensor, Tensor],
-        index: Tensor | None = None,
-        ranks: Tensor | None = None,
+        order: Sorted | None = None,
     ) -> Tensor:
         """Put the new keys and values into `room`, and mix the values for each query. `q` is overwritten.
 
-        With `index` and `ranks`, all three are in the order that `stream.gather` gives, and there are fewer queries.
+        With an `order`, all three have their rows in it, and there are queries for the tokens that run alone.
         """
         plan, batch, shape, (q, k, v) = self.plan, self.batch, self.plan.shape, qkv
+        index, ranks = (None, None) if order is None else (order.index, order.ranks)
         cos, sin = self.rotary[part.rotary_kind] if part.rotates else (None, None)
         tokens, queries, dims = k.shape[0], q.shape[0], padded(shape.head_dim, 16)
         sizes = shape.heads, shape.kv_heads, shape.head_dim, dims
