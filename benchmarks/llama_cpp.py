@@ -15,11 +15,13 @@ from typing import Any
 import gguf
 import torch
 
-from hf_mod.bench import _costs, _passages, spread, stock_twin, time_generation
+from hf_mod.bench import load_passages, side, stock_twin
 from hf_mod.checkpoint.configs import routed_config
 from hf_mod.checkpoint.loading import load_model
 from hf_mod.checkpoint.text import load_tokenizer
 from hf_mod.quantize import quantized
+from hf_mod.realised import realised_budgets
+from hf_mod.timing import PHASES, reports_of, spread
 
 PROMPT, NEW = 512, 128
 
@@ -77,26 +79,28 @@ def main() -> None:
     model = load_model(options.model, "cpu", "float32")
     model.set_budget(options.budget or config.budget)
     tokenizer = load_tokenizer(options.model)
-    warm_up, *passages = _passages(options.data, None, tokenizer, config, PROMPT + NEW + 1, options.runs + 1).split(1)
+    text = load_passages(options.data, None, tokenizer, config, PROMPT + NEW + 1, options.runs + 1)
+    warm_up, *passages = text.split(1)
     pairs = {"F32": model, "Q8_0": quantized(model)}
-    samples: dict[str, list[tuple[dict[str, float], dict[str, float]]]] = {kind: [] for kind in pairs}
+    samples: dict[str, list[tuple[dict[str, float], dict[str, Any]]]] = {kind: [] for kind in pairs}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_gguf(stock_twin(model), folder / "F32")
         subprocess.run(["llama-quantize", folder / "F32", folder / "Q8_0", "Q8_0"], capture_output=True, check=True)
         for ours in pairs.values():
-            time_generation(ours.generate, warm_up[:, : PROMPT + 4], PROMPT)
+            side(ours, PROMPT)(warm_up[:, : PROMPT + 4])
         for passage in passages:
             for kind, ours in pairs.items():
-                samples[kind].append((time_llama_cpp(folder / kind), time_generation(ours.generate, passage, PROMPT)))
+                samples[kind].append((time_llama_cpp(folder / kind), side(ours, PROMPT)(passage)))
 
     def figure(values: list[float]) -> str:
         return "{median:.2f} ({min:.2f}-{max:.2f})".format(**spread(values))
 
     print("| | llama.cpp, ms | routed, ms | speed-up | realised budget |\n|---|---|---|---|---|")
     for kind, runs in samples.items():
-        for phase, cost in _costs(pairs[kind], passages, PROMPT).items():
-            theirs, routed = ([run[side][phase] for run in runs] for side in (0, 1))
+        for phase in PHASES:
+            cost = realised_budgets(reports_of([ours for _, ours in runs], phase))
+            theirs, routed = ([run[index][phase] for run in runs] for index in (0, 1))
             cells = map(figure, (theirs, routed, [a / b for a, b in zip(theirs, routed, strict=True)]))
             print(f"| {kind}, {phase} | {' | '.join(cells)} | {cost['realised_budget']:.3f} |")
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import LogitsProcessor, LogitsProcessorList
 
 from hf_mod.model.cache import cache_bytes
+from hf_mod.model.report import RoutingReport
 from hf_mod.model.trace import Trace
 from hf_mod.progress import progress
 from hf_mod.realised import realised_budgets
@@ -84,6 +85,11 @@ def speedup(slow: Sequence[dict[str, Any]], fast: Sequence[dict[str, Any]], phas
     return spread([a[phase] / b[phase] for a, b in zip(slow, fast, strict=True)])
 
 
+def reports_of(runs: Sequence[dict[str, Any]], phase: str) -> list[RoutingReport]:
+    part = slice(1) if phase == "prefill" else slice(1, None)
+    return [each.report() for run in runs for each in run["trace"].passes[part]]
+
+
 def realised(
     routed: Sequence[dict[str, Any]], dense: Sequence[dict[str, Any]], phase: str, head_flops: float
 ) -> dict[str, float | None]:
@@ -91,7 +97,6 @@ def realised(
 
     The `dense` side's own FLOPs are the measure for that, since it too leaves out what no logit needs.
     """
-    part = slice(1) if phase == "prefill" else slice(1, None)
-    ours, theirs = ([each.report() for run in side for each in run["trace"].passes[part]] for side in (routed, dense))
+    ours, theirs = reports_of(routed, phase), reports_of(dense, phase)
     fewer, more = (sum(float(r.flops.sum()) + head_flops * len(r.flops) for r in side) for side in (ours, theirs))
     return realised_budgets(ours) | {"ideal_speedup": more / fewer}
