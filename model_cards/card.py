@@ -79,6 +79,7 @@ class Card:
             from_scratch=self.config.from_scratch or any(step.settings.get("from_scratch") for step in self.steps),
             adapter_of=self.base and public_name(self.base),
             origin=self.origin,
+            adapter_merged=any(step.checks.get("adapter_merged") for step in self.steps),
             licences=[file for file in LICENCES if (self.folder / file).is_file()],
             picture=self.picture and PICTURE,
             arguments=json.dumps(name, ensure_ascii=False) + (f", revision={json.dumps(revision)}" if revision else ""),

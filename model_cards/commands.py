@@ -8,7 +8,10 @@ from hf_mod.checkpoint.recipe import SAMPLED, Step, current_steps
 from hf_mod.model.configuration_mod import ROUTING_FIELDS
 
 _OPTIONS = {
-    "convert": ("subfolder", "source_revision", "column", "preset", "budget", "capacity", "tokens", "dtype", "seed"),
+    "convert": (
+        *("subfolder", "source_revision", "column", "preset", "budget", "prompt_budget", "capacity"),
+        *("tokens", "length", "mix", "dtype", "seed"),
+    ),
     "eval": (
         *("column", "packing", "loss_on", "budget", "prompt_budget", "capacity"),
         *("reference", "windows", "length", "dtype", "quantize"),

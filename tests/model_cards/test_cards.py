@@ -7,7 +7,8 @@ import pytest
 import tiny
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
-from transformers import AutoConfig
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_mod import MoDError
 from hf_mod.checkpoint.recipe import read_steps
@@ -199,3 +200,9 @@ def test_saving_over_a_checkpoint_outdates_its_figures(folder):
     tiny.routed(seed=1).save_pretrained(folder)
     write_card(folder)
     assert "Perplexity" not in card(folder).text
+
+
+def test_the_card_says_that_an_adapter_was_merged(source, converted, tmp_path):
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(source), LoraConfig(target_modules=["q_proj"]))
+    convert(adapted, tmp_path / "out", calibrate=False)
+    assert ["adapter was merged" in card(folder).text for folder in (tmp_path / "out", converted)] == [True, False]
