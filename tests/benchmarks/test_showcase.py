@@ -1,0 +1,27 @@
+"""benchmarks/showcase.py on a tiny model."""
+
+from importlib import import_module
+from pathlib import Path
+
+import tiny
+from scripts import run_script
+
+from hf_mod.generate import generate
+
+
+def test_the_page_has_both_sides_answers_and_the_card_is_measured_once(data, capsys):
+    model = tiny.routed(prompt_budget=0.6, budget=1.0, budgets=[1.0])
+    model.config.source = "owner/Tiny"
+    model.save_pretrained("one")
+    tiny.tokenizer().save_pretrained("one")
+    run_script("showcase.py --samples one --new-tokens 4 --cards one --data text.txt --root root")
+    page = Path("root/docs/samples.md").read_bytes().decode()
+    document, question, *_ = import_module("showcase").DOCUMENTS["A history"]
+    for budget in (1.0, 0.6):
+        answer = generate("one", f"{document}\n\n{question}", prompt_budget=budget, max_new_tokens=4)["text"]
+        assert f"text\n{answer}\n```" in page.split("###")[1]
+    assert "Routed, at a realised prompt budget of 0." in page
+    assert "text.txt" in Path("root/model_cards/Tiny-mod/README.md").read_text("utf-8")
+    assert "Scoring" in capsys.readouterr().err
+    run_script("showcase.py --cards one --data text.txt --root root")
+    assert "Scoring" not in capsys.readouterr().err
