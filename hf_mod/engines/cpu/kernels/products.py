@@ -21,13 +21,13 @@ from hf_mod.engines.cpu.kernels.native import (
 )
 from hf_mod.engines.cpu.kernels.records import TASK_COLUMNS, TASK_DEPTH, TASK_ROWS
 from hf_mod.engines.cpu.kernels.tiles import (
-    DOT_TILES,
+    AHEAD,
+    DOT_ROWS,
     LANES,
     STREAMS,
     SUM_TILES,
     dot_tile,
-    prefetch_line,
-    streaming_tile,
+    prefetch,
     sum_tile,
     transpose_tile,
     widen_vector,
@@ -35,12 +35,11 @@ from hf_mod.engines.cpu.kernels.tiles import (
 )
 from hf_mod.model.int8 import GROUP
 
-PANEL = SUM_TILES[0][1] * LANES
-DOT_COLUMNS = 48 if 48 % PANEL == 0 else 64  # a whole number of any tile
-AHEAD = 4096  # bytes that the weights are fetched before their turn
-FEW_ROWS = 12  # up to here, weights stored by input are not worth a copy in float32
-MANY_ROWS = 40  # from here, weights stored by output are
-SHALLOW = 16  # inputs at a time in that case, so that a task reads its columns as a few streams
+PANEL = SUM_TILES[0][1] * LANES  # columns of the largest tile
+BULK_COLUMNS = 48 if 48 % PANEL == 0 else 64
+# Up to so many rows, weights are read where they lie. More rows pay for a copy in float32, laid out in panels.
+FEW_BY_OUTPUT, FEW_BY_INPUT = 40, 12
+WIDEST = 768  # columns in a task of so few rows. The wider, the longer its streams.
 RESULTS = TASK_ROWS * TASK_COLUMNS
 SCRATCH_FLOATS = RESULTS + TASK_COLUMNS * TASK_DEPTH
 
@@ -48,41 +47,27 @@ SCRATCH_FLOATS = RESULTS + TASK_COLUMNS * TASK_DEPTH
 @jit
 def dots(x: Any, x_step: int, rows: int, w: Any, w_step: int, columns: int, depth: int, y: Any, y_step: int) -> None:
     """`y += x @ w.T`, for `x` of [rows, depth] and `w` of [columns, depth]. Up to three more columns are written."""
-    vectors, line = depth // LANES, w_step * item_bytes(w)
-    if rows <= 3 and columns >= STREAMS:
-        apart = columns // STREAMS
-        for column in range(apart):
-            ws, ys = shifted(w, column * w_step), shifted(y, column)
-            if rows == 1:
-                streaming_tile(1, x, x_step, ws, w_step, apart, vectors, ys, y_step)
-            elif rows == 2:
-                streaming_tile(2, x, x_step, ws, w_step, apart, vectors, ys, y_step)
+    vectors, apart, steps = depth // LANES, (columns + STREAMS - 1) // STREAMS, (x_step, w_step, y_step)
+    # While the rows take turns on some columns, the next columns come from memory at an even pace.
+    turns, length = (rows + DOT_ROWS[0] - 1) // DOT_ROWS[0], depth * item_bytes(w)
+    lead, share, pace = AHEAD if turns == 1 else w_step * item_bytes(w), length // turns, (63 + turns) // turns
+    for column in range(apart):
+        ws, spacing, row, ahead = shifted(w, column * w_step), (apart, columns - 1 - column), 0, lead
+        while row < rows:
+            xs, ys, left = shifted(x, row * x_step), shifted(y, row * y_step + column), rows - row
+            if left >= DOT_ROWS[0]:
+                dot_tile(0, xs, ws, ys, steps, spacing, vectors, (ahead, pace))
+                row += DOT_ROWS[0]
+            elif left >= 3:
+                dot_tile(1, xs, ws, ys, steps, spacing, vectors, (ahead, pace))
+                row += 3
+            elif left == 2:
+                dot_tile(2, xs, ws, ys, steps, spacing, vectors, (ahead, pace))
+                row += 2
             else:
-                streaming_tile(3, x, x_step, ws, w_step, apart, vectors, ys, y_step)
-        first = apart * STREAMS
-    else:
-        first = 0
-    # While this block is used again and again, the next one comes from memory at an even pace.
-    turns = (rows + DOT_TILES[0][0] - 1) // DOT_TILES[0][0]
-    ahead, row = address_of(w) + (AHEAD if turns == 1 else columns * line), 0
-    while row < rows:
-        tile = 0
-        while DOT_TILES[tile][0] > rows - row:
-            tile += 1
-        height, across = DOT_TILES[tile]
-        step, xs = across * line // (turns * max(vectors, 1)), shifted(x, row * x_step)
-        for column in range(first, columns, across):
-            ws, last, ys = shifted(w, column * w_step), columns - column - 1, shifted(y, row * y_step + column)
-            if tile == 0:
-                dot_tile(0, xs, x_step, ws, w_step, last, vectors, ys, y_step, ahead, step)
-            elif tile == 1:
-                dot_tile(1, xs, x_step, ws, w_step, last, vectors, ys, y_step, ahead, step)
-            elif tile == 2:
-                dot_tile(2, xs, x_step, ws, w_step, last, vectors, ys, y_step, ahead, step)
-            else:
-                dot_tile(3, xs, x_step, ws, w_step, last, vectors, ys, y_step, ahead, step)
-            ahead += step * vectors
-        row += height
+                dot_tile(3, xs, ws, ys, steps, spacing, vectors, (ahead, pace))
+                row += 1
+            ahead += share
     for k in range(vectors * LANES, depth):
         for column in range(columns):
             weight = widened(w, column * w_step + k)
@@ -136,7 +121,7 @@ def dots_in_bulk(
         for j in range(0, PANEL, LANES):
             for k in range(0, whole, LANES):
                 for line in range(0, LANES * LANES * item_bytes(w), 64):  # the next few columns, in order
-                    prefetch_line(address_of(shifted(source, (j + LANES) * w_step + k * LANES)) + line)
+                    prefetch(address_of(shifted(source, (j + LANES) * w_step + k * LANES)) + line)
                 transpose_tile(shifted(source, j * w_step + k), w_step, shifted(panel, k * PANEL + j), PANEL)
         for k in range(whole, depth):
             for j in range(PANEL):
@@ -170,11 +155,16 @@ def plan_product(job: Any, matrix: Any, x: int, rows: int, y: int, threads: int)
     job.multiplies = job.activation = job.index = 0
     span, blocks = matrix.first + matrix.outputs - _first_column(matrix), (rows + TASK_ROWS - 1) // TASK_ROWS
     job.row_block = min(((rows + blocks - 1) // max(blocks, 1) + 11) // 12 * 12, TASK_ROWS)  # whole tiles
-    job.column_block = GROUP if matrix.by_input else DOT_COLUMNS
-    if matrix.by_input and rows <= FEW_ROWS and matrix.stride > GROUP + 8:  # long runs of each row of the weights
-        job.column_block *= min((span + GROUP * threads - 1) // (GROUP * threads), TASK_ROWS // FEW_ROWS)
-    elif not matrix.by_input and rows <= 3:
-        job.column_block *= min((span + DOT_COLUMNS * threads - 1) // (DOT_COLUMNS * threads), 32)
+    each = (span + threads - 1) // threads
+    if matrix.by_input:
+        strided = matrix.stride > GROUP + 8  # an int8 group lies in one piece
+        job.column_block = (
+            min((each + GROUP - 1) // GROUP * GROUP, WIDEST) if rows <= FEW_BY_INPUT and strided else GROUP
+        )
+    elif rows <= FEW_BY_OUTPUT:
+        job.column_block = _pieces(each, WIDEST)
+    else:
+        job.column_block = BULK_COLUMNS
     job.tasks = blocks * ((span + job.column_block - 1) // job.column_block)
 
 
@@ -221,10 +211,10 @@ def _finish(job: Any, task: int, results: Any) -> None:
 
 
 @inlined
-def _pieces(depth: int, most: int) -> int:
-    """An even size for pieces of `depth` that are no larger than `most`, in whole vectors."""
-    count = (depth + most - 1) // most
-    return ((depth + count - 1) // count + 15) // 16 * 16
+def _pieces(total: int, most: int) -> int:
+    """An even size for pieces of `total` that are no larger than `most`, in whole vectors."""
+    count = (total + most - 1) // most
+    return ((total + count - 1) // count + 15) // 16 * 16
 
 
 def by_output(kind: Any, task: int, scratch: int) -> None:
@@ -234,10 +224,10 @@ def by_output(kind: Any, task: int, scratch: int) -> None:
     row, rows, column, columns = _start(job, task, results)
     depth = matrix.inputs
     w, x = shifted(same_kind(kind, matrix.weight), column * matrix.stride), floats(job.x, row * depth)
-    size = depth if rows <= FEW_ROWS else _pieces(depth, TASK_DEPTH)  # a tile's inputs stay in the nearest cache
+    size = depth if job.rows <= FEW_BY_OUTPUT else _pieces(depth, TASK_DEPTH)
     for k in range(0, depth, size):
         xs, ws, count = shifted(x, k), shifted(w, k), min(size, depth - k)
-        if rows <= MANY_ROWS:
+        if job.rows <= FEW_BY_OUTPUT:
             dots(xs, depth, rows, ws, matrix.stride, columns, count, results, job.column_block)
         else:
             dots_in_bulk(xs, depth, rows, ws, matrix.stride, columns, count, results, job.column_block, wide)
@@ -246,12 +236,12 @@ def by_output(kind: Any, task: int, scratch: int) -> None:
 
 def by_input(kind: Any, task: int, scratch: int) -> None:
     job, results, wide = job_at(address_of(kind)), floats(scratch, 0), floats(scratch, RESULTS)
-    matrix, int8, few = matrix_at(job.matrix), item_bytes(kind) == 1, job.rows <= FEW_ROWS
+    matrix, int8, few = matrix_at(job.matrix), item_bytes(kind) == 1, job.rows <= FEW_BY_INPUT
     row, rows, column, columns = _start(job, task, results)
     depth, stride, step = matrix.inputs, matrix.stride, job.column_block
     w = shifted(same_kind(kind, matrix.weight), column // GROUP * depth * stride if int8 else column)
     x, columns = floats(job.x, row * depth), GROUP if int8 else columns
-    size = (GROUP if int8 else SHALLOW) if few else _pieces(depth, TASK_DEPTH)
+    size = (GROUP if int8 else STREAMS if rows <= 3 else 4 * STREAMS) if few else _pieces(depth, TASK_DEPTH)
     for k in range(0, depth, size):
         xs, ws, count = shifted(x, k), shifted(w, k * stride), min(size, depth - k)
         if few:
@@ -260,7 +250,7 @@ def by_input(kind: Any, task: int, scratch: int) -> None:
         for at in range(count):
             line = shifted(ws, at * stride)
             for offset in range(0, GROUP * item_bytes(w) + 1, 64):
-                prefetch_line(address_of(shifted(line, SHALLOW * stride)) + offset)
+                prefetch(address_of(shifted(line, LANES * stride)) + offset)
             whole = columns - columns % LANES
             for j in range(0, whole, LANES):
                 widen_vector(line, j, shifted(wide, j // PANEL * PANEL * count + at * PANEL + j % PANEL))

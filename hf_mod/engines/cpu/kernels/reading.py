@@ -3,7 +3,7 @@
 from hf_mod.engines.cpu.kernels.native import integers, job_at, team_at
 from hf_mod.engines.cpu.kernels.records import LINE
 from hf_mod.engines.cpu.kernels.team import job_of, run_jobs
-from hf_mod.engines.cpu.kernels.tiles import AHEAD, STREAMS, prefetch_once
+from hf_mod.engines.cpu.kernels.tiles import AHEAD, STREAMS, prefetch
 
 
 def read(address: int, task: int, scratch: int) -> None:
@@ -13,7 +13,7 @@ def read(address: int, task: int, scratch: int) -> None:
     for line in range(lines):
         for stream in range(STREAMS):
             at = piece[0] + (stream * lines + line) * 8 * LINE
-            prefetch_once(at + AHEAD)
+            prefetch(at + AHEAD)
             total += integers(at, 0)[0]
     integers(scratch, 0)[0] = total
 

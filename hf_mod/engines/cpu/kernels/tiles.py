@@ -3,6 +3,7 @@
 The vectors are generic, and as wide as the processor's. So the same code becomes AVX-512, AVX2, SSE or NEON.
 """
 
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -14,18 +15,16 @@ from hf_mod.engines.cpu.kernels.native import FEATURES, FLOAT, I32, I64, STORED_
 from hf_mod.engines.cpu.kernels.records import BFLOAT16, FLOAT16, FLOAT32, INT8
 from hf_mod.model.int8 import GROUP
 
-STREAMS = 4
 _ARM = TRIPLE.startswith(("aarch64", "arm64"))
 LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx" in FEATURES else 4
-# Four tiles of each kind, by falling number of rows: (rows, columns) for `dot_tile`, (rows, vectors) for `sum_tile`.
+# Tiles of each kind, by falling number of rows: rows for `dot_tile`, and (rows, vectors) for `sum_tile`.
 if _ARM or LANES == 16:  # 32 registers
-    DOT_TILES = (6, 4), (4, 4), (2, 4), (1, 4)
-    SUM_TILES = (6, 4), (3, 4), (2, 4), (1, min(8, GROUP // LANES))
+    DOT_ROWS, SUM_TILES = (6, 3, 2, 1), ((6, 4), (3, 4), (2, 4), (1, min(8, GROUP // LANES)))
 else:
-    DOT_TILES = (4, 3), (3, 4), (2, 4), (1, 4)
-    SUM_TILES = (6, 2), (3, 4), (2, 4), (1, 8)
+    DOT_ROWS, SUM_TILES = (3, 3, 2, 1), ((6, 2), (3, 4), (2, 4), (1, 8))
+STREAMS = 4  # far apart in the weights. Memory serves several a third faster than one.
+AHEAD = 1024  # bytes that a stream is fetched before its turn
 
-AHEAD = 1024  # bytes that each stream is fetched before its turn
 _FORMS = {kind: form for form, kind in STORED_AS.items()}
 _FLOATS = types.CPointer(types.float32)
 
@@ -80,14 +79,11 @@ def _load(builder: Any, form: int, row: Any, offset: Any, lanes: int = LANES) ->
     return builder.bitcast(builder.or_(value, sign), result)
 
 
-def _prefetch(builder: Any, address: Any, size: int, once: bool) -> None:
-    """Ask for `size` bytes. An address past the weights' end does no harm.
-
-    What is read only `once` is kept out of the larger caches, where it would displace all that Python needs next.
-    """
+def _prefetch(builder: Any, address: Any, size: int = 64) -> None:
+    """Ask for `size` bytes. An address past the weights' end does no harm."""
     for line in range(0, size, 64):
         pointer = builder.inttoptr(builder.add(address, I64(line)), cgutils.voidptr_t)
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(0 if once else 3), I32(1))
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
 
 def _accumulate(builder: Any, sums: list[list[Any]], left: Any, right: Any) -> None:
@@ -112,64 +108,25 @@ def _totals(builder: Any, vectors: list[Any], stride: int = 1) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def dot_tile(
-    typing: Any,
-    tile: Any,
-    x: Any,
-    x_step: Any,
-    w: Any,
-    w_step: Any,
-    last: Any,
-    vectors: Any,
-    y: Any,
-    y_step: Any,
-    ahead: Any,
-    step: Any,
-) -> Any:
-    """`y[i, j] += x[i] . w[j]` over so many `vectors`. A column past `last` repeats it, so `y` needs room to spare."""
-    (rows, columns), form = DOT_TILES[tile.literal_value], _FORMS[w.dtype]
-    size = columns * LANES * w.dtype.bitwidth // 8
+def dot_tile(typing: Any, tile: Any, x: Any, w: Any, y: Any, steps: Any, columns: Any, vectors: Any, fetch: Any) -> Any:
+    """`y[i, j] += x[i] . w[j]` over so many `vectors`, for `STREAMS` columns.
+
+    `steps` are the strides of x, w and y. `columns` says how far apart they are, and which is the last that exists: a
+    later one repeats it. `fetch` says how many bytes ahead to fetch, and how far to move on for each line that is read.
+    """
+    rows, form = DOT_ROWS[tile.literal_value], _FORMS[w.dtype]
+    in_a_line = max(512 // (LANES * w.dtype.bitwidth), 1)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        _, x, x_step, w, w_step, last, vectors, y, y_step, ahead, step = values
+        _, x, w, y, steps, columns, vectors, fetch = values
+        (x_step, w_step, y_step), (apart, last), (ahead, pace) = (
+            cgutils.unpack_tuple(builder, each) for each in (steps, columns, fetch)
+        )
         xs = [builder.gep(x, [builder.mul(x_step, I64(i))]) for i in range(rows)]
-        clamped = [builder.select(builder.icmp_signed("<", last, I64(j)), last, I64(j)) for j in range(columns)]
-        ws = [builder.gep(w, [builder.mul(w_step, j)]) for j in clamped]
-        zero = _filled(_vector(FLOAT, LANES), 0.0)
-        sums = [[cgutils.alloca_once_value(builder, zero) for _ in ws] for _ in xs]
-        with cgutils.for_range(builder, vectors) as loop:
-            k = builder.mul(loop.index, I64(LANES))
-            _prefetch(builder, builder.add(ahead, builder.mul(loop.index, step)), size, False)
-            _accumulate(
-                builder, sums, lambda i: _load(builder, FLOAT32, xs[i], k), lambda j: _load(builder, form, ws[j], k)
-            )
-        together = LANES // columns
-        for start in range(0, rows, together):
-            totals = _totals(builder, [builder.load(each) for row in sums[start : start + together] for each in row])
-            for i in range(start, min(start + together, rows)):
-                part = _shuffle(builder, totals, totals, [(i - start) * columns + j for j in range(columns)])
-                place = _at(builder, y, builder.mul(y_step, I64(i)), part.type)
-                builder.store(builder.fadd(part, builder.load(place, align=1)), place, align=1)
-
-    number = types.int64
-    return types.void(tile, _FLOATS, number, w, number, number, number, _FLOATS, number, number, number), emit
-
-
-@intrinsic(prefer_literal=True)
-def streaming_tile(
-    typing: Any, rows: Any, x: Any, x_step: Any, w: Any, w_step: Any, apart: Any, vectors: Any, y: Any, y_step: Any
-) -> Any:
-    """`dot_tile` for few rows, with `STREAMS` columns that lie far `apart`: memory serves several streams faster."""
-    form, item = _FORMS[w.dtype], w.dtype.bitwidth // 8
-    in_a_line = max(64 // (LANES * item), 1)
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        _, x, x_step, w, w_step, apart, vectors, y, y_step = values
-        xs = [builder.gep(x, [builder.mul(x_step, I64(i))]) for i in range(rows.literal_value)]
-        columns = [builder.mul(apart, I64(j)) for j in range(STREAMS)]
-        ws = [builder.gep(w, [builder.mul(w_step, j)]) for j in columns]
-        zero = _filled(_vector(FLOAT, LANES), 0.0)
-        sums = [[cgutils.alloca_once_value(builder, zero) for _ in ws] for _ in xs]
+        places = [builder.mul(apart, I64(j)) for j in range(STREAMS)]
+        existing = [builder.select(builder.icmp_signed("<", last, j), last, j) for j in places]
+        ws = [builder.gep(w, [builder.mul(w_step, j)]) for j in existing]
+        sums = [[cgutils.alloca_once_value(builder, _filled(_vector(FLOAT, LANES), 0.0)) for _ in ws] for _ in xs]
 
         def add(vector: Any) -> None:
             k = builder.mul(vector, I64(LANES))
@@ -177,23 +134,26 @@ def streaming_tile(
                 builder, sums, lambda i: _load(builder, FLOAT32, xs[i], k), lambda j: _load(builder, form, ws[j], k)
             )
 
-        whole = builder.sub(vectors, builder.srem(vectors, I64(in_a_line)))
-        with cgutils.for_range_slice(builder, I64(0), whole, I64(in_a_line)) as (vector, _):
+        lines = builder.sdiv(vectors, I64(in_a_line))
+        with cgutils.for_range(builder, lines) as loop:
             for stream in ws:
-                address = builder.ptrtoint(builder.gep(stream, [builder.mul(vector, I64(LANES))]), I64)
-                _prefetch(builder, builder.add(address, I64(AHEAD)), 64, once=True)
+                _prefetch(
+                    builder,
+                    builder.add(builder.ptrtoint(stream, I64), builder.add(ahead, builder.mul(loop.index, pace))),
+                )
             for part in range(in_a_line):
-                add(builder.add(vector, I64(part)))
-        with cgutils.for_range_slice(builder, whole, vectors, I64(1)) as (vector, _):
-            add(vector)
-        for i, row in enumerate(sums):
-            totals = _totals(builder, [builder.load(each) for each in row])
-            for j, column in enumerate(columns):
-                place = builder.gep(y, [builder.add(builder.mul(y_step, I64(i)), column)])
-                builder.store(builder.fadd(builder.extract_element(totals, I32(j)), builder.load(place)), place)
+                add(builder.add(builder.mul(loop.index, I64(in_a_line)), I64(part)))
+        with cgutils.for_range(builder, vectors, start=builder.mul(lines, I64(in_a_line))) as loop:
+            add(loop.index)
+        results = list(zip(product(range(rows), places), (each for row in sums for each in row), strict=True))
+        for start in range(0, len(results), LANES):
+            totals = _totals(builder, [builder.load(each) for _, each in results[start : start + LANES]])
+            for lane, ((i, j), _) in enumerate(results[start : start + LANES]):
+                place = builder.gep(y, [builder.add(builder.mul(y_step, I64(i)), j)])
+                builder.store(builder.fadd(builder.extract_element(totals, I32(lane)), builder.load(place)), place)
 
-    number = types.int64
-    return types.void(rows, _FLOATS, number, w, number, number, number, _FLOATS, number), emit
+    pair, triple = (types.UniTuple(types.int64, count) for count in (2, 3))
+    return types.void(tile, _FLOATS, w, _FLOATS, triple, pair, types.int64, pair), emit
 
 
 @intrinsic(prefer_literal=True)
@@ -224,12 +184,7 @@ def sum_tile(
         with cgutils.for_range(builder, depth) as loop:
             row = builder.gep(w, [builder.mul(loop.index, w_step)])
             size = vectors * LANES * item + (8 if form == INT8 else 0)
-            _prefetch(
-                builder,
-                builder.add(ahead, builder.mul(loop.index, builder.mul(w_step, I64(item)))),
-                size,
-                rows <= 3 and form != FLOAT32,
-            )
+            _prefetch(builder, builder.add(ahead, builder.mul(loop.index, builder.mul(w_step, I64(item)))), size)
             _accumulate(
                 builder,
                 sums,
@@ -285,10 +240,5 @@ def transpose_tile(typing: Any, w: Any, w_step: Any, out: Any, out_step: Any) ->
 
 
 @intrinsic
-def prefetch_line(typing: Any, address: Any) -> Any:
-    return types.void(types.int64), lambda _, builder, __, values: _prefetch(builder, values[0], 64, once=False)
-
-
-@intrinsic
-def prefetch_once(typing: Any, address: Any) -> Any:
-    return types.void(types.int64), lambda _, builder, __, values: _prefetch(builder, values[0], 64, once=True)
+def prefetch(typing: Any, address: Any) -> Any:
+    return types.void(types.int64), lambda _, builder, __, values: _prefetch(builder, values[0])
