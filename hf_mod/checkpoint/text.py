@@ -10,7 +10,6 @@ from hf_mod.checkpoint.names import Name, explained
 from hf_mod.data import TOKEN_LIMIT, Data, Packed, Tokens, Windows, check_data, load_tokens
 from hf_mod.model.errors import MoDError, check_choice
 from hf_mod.model.flops import CONTEXT
-from hf_mod.progress import note
 
 TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"  # any one is a sign of it
 
@@ -69,19 +68,29 @@ def check_enough(tokens: int) -> None:
 
 
 def load_text(
-    data: Data, column: str | None, tokenizer: Any, config: PreTrainedConfig, limit: int = TOKEN_LIMIT
+    data: Data,
+    column: str | None,
+    tokenizer: Any,
+    config: PreTrainedConfig,
+    limit: int = TOKEN_LIMIT,
+    sample: int | None = None,
 ) -> Tokens:
-    tokens = load_tokens(data, tokenizer, column=column, limit=limit)
-    if tokens.truncated:
-        note(f"Using the first {len(tokens):,} tokens of the data.")
+    """Give `sample` when only about that many tokens will be used, and most of a large text is never tokenised."""
+    tokens = load_tokens(data, tokenizer, column=column, limit=limit, sample=sample)
     check_vocabulary(int(tokens.ids.max(initial=0)), config)
     return tokens
 
 
 def load_windows(
-    data: Data, column: str | None, tokenizer: Any, config: PreTrainedConfig, length: int, to_learn: bool = False
+    data: Data,
+    column: str | None,
+    tokenizer: Any,
+    config: PreTrainedConfig,
+    length: int,
+    to_learn: bool = False,
+    sample: int | None = None,
 ) -> Windows:
-    tokens = load_text(data, column, tokenizer, config)
+    tokens = load_text(data, column, tokenizer, config, sample=sample)
     if to_learn:
         check_enough(len(tokens))
     return tokens.windows(length)

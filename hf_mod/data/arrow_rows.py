@@ -6,11 +6,14 @@ from typing import Any
 
 from hf_mod.model.errors import MoDError
 
+from .columns import is_message
 from .decode import open_bytes
+from .limits import check_size
 from .rows import Row
 from .sources import Hub
 
 BATCH_ROWS = 256
+BATCH_BYTES = 1 << 24
 
 
 def parquet_rows(path: Path) -> Iterator[Row]:
@@ -19,7 +22,11 @@ def parquet_rows(path: Path) -> Iterator[Row]:
 
     with open_bytes(path) as raw:
         try:
-            batches = pq.ParquetFile(raw, pre_buffer=False, buffer_size=1 << 20).iter_batches(BATCH_ROWS)
+            file = pq.ParquetFile(raw, pre_buffer=False, buffer_size=1 << 20)
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            row_bytes = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
+            check_size(row_bytes // 4, str(path))  # before it is unpacked; a character has up to 4 bytes
+            batches = file.iter_batches(min(BATCH_ROWS, 1 + BATCH_BYTES // (1 + row_bytes)))
             yield from _numbered((row for batch in batches for row in batch.to_pylist()), path)
         except pa.ArrowException as error:
             raise MoDError(f"{path} is not valid Parquet ({_reason(error)}). Download or export it again.") from error
@@ -61,7 +68,16 @@ def _split(loaded: Any, source: Path | Hub, example: str) -> Any:
 
 
 def _numbered(rows: Iterable[dict[str, Any]], source: Path | Hub) -> Iterator[Row]:
-    return ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
+    for number, row in enumerate(rows, 1):
+        yield f"{source}, row {number}", {name: _without_nulls(cell) for name, cell in row.items()}
+
+
+def _without_nulls(cell: Any) -> Any:
+    """Arrow gives each message, tool and call the keys of all the others, as nulls."""
+    if isinstance(cell, dict):
+        meant = ("content", "value") if is_message(cell) else ()  # a null there is an empty message
+        return {key: _without_nulls(value) for key, value in cell.items() if value is not None or key in meant}
+    return list(map(_without_nulls, cell)) if isinstance(cell, list) and cell and isinstance(cell[0], dict) else cell
 
 
 def _reason(error: Exception) -> str:

@@ -1,109 +1,101 @@
-"""Chats to text through the tokenizer's template, and where in that text the assistant speaks."""
+"""Chats to text through the tokenizer's template, with a check on what the template passes over."""
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Sequence
-from datetime import datetime
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
-
-from jinja2 import TemplateError
 
 from hf_mod.model.errors import MoDError
 
-from .pieces import Chat, Span
+from .json_values import embedded
+from .messages import function_of, whole_characters
+from .pieces import Chat, Message, Text
+from .templates import TEMPLATE_ERRORS, Template
+from .turns import answer_spans
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Some templates print today's date, which would give a run that is resumed tomorrow other tokens.
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_DATE = datetime(2024, 7, 26)
-_GENERATION = re.compile(r"\{%-?\s*generation\s*-?%\}")
-_PROBE = "\ue000answer\ue001"
+_PROBES = re.compile(r"zq(\d+)qz")
 
 
-def render_chat(chat: Chat, tokenizer: PreTrainedTokenizerBase) -> tuple[str, list[Span]]:
-    """The chat's text, and the characters of each assistant turn with its end-of-turn token."""
+def render_chat(chat: Chat, tokenizer: PreTrainedTokenizerBase) -> Text:
     if not tokenizer.chat_template:
         raise MoDError(
             f"{chat.where} holds chat messages, but this model's tokenizer has no chat template. "
             "Use an instruction-tuned model, or give plain text."
         )
     try:
-        text = _render(chat.messages, chat, tokenizer)
-        spans = _tagged_turns(chat, tokenizer) or [
-            _turn(index, text, chat, tokenizer)
-            for index, message in enumerate(chat.messages)
-            if message["role"] == "assistant"
-        ]
-    except (TemplateError, TypeError, ValueError) as error:
-        reason = " ".join(str(error).split())
+        template, messages = Template.of(tokenizer, chat.tools), chat.messages
+        if any("tool_calls" in message for message in messages) and (form := _argument_form(template)):
+            messages = [_with_calls(each, "arguments", _arguments(each, form, chat.where)) for each in messages]
+        text, tagged = template.tagged(messages)
+        _check_shown(messages, chat, template)
+        answers = answer_spans(messages, text, tagged, template)
+    except MoDError:
+        raise
+    except TEMPLATE_ERRORS as error:
+        reason = " ".join(str(error).split())[:200]
         raise MoDError(f"{chat.where} does not fit the model's chat template ({reason}). Fix or remove it.") from error
-    return text, spans
+    return Text(whole_characters(text), answers=answers, templated=True)
 
 
-def shared_length(part: Sequence[Any], whole: Sequence[Any]) -> int:
-    """The length of the common prefix."""
-    if whole[: len(part)] == part:
-        return len(part)
-    return next((index for index, (a, b) in enumerate(zip(part, whole, strict=False)) if a != b), len(whole))
+def _argument_form(template: Template) -> type | None:
+    """Whether the template wants a call's arguments as a dict or as JSON text. None if it writes both alike."""
+
+    def render(arguments: Any) -> str | None:
+        call = {"id": "c00000000", "type": "function", "function": {"name": "f", "arguments": arguments}}
+        chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        with suppress(*TEMPLATE_ERRORS):
+            return template.render(chat)
+        return None
+
+    from_dict, from_text = render({"a": 1}), render('{"a": 1}')
+    if from_text is None or from_dict == from_text:
+        return dict if from_text is None else None
+    return str if from_dict is None or str({"a": 1}) in from_dict else dict
 
 
-def _render(messages: list[dict[str, Any]], chat: Chat, tokenizer: PreTrainedTokenizerBase, **options: bool) -> str:
-    template = _template(chat, tokenizer)
-    return tokenizer.apply_chat_template(messages, tools=chat.tools, chat_template=template, tokenize=False, **options)
+def _arguments(message: Message, form: type, where: str) -> Iterator[Any]:
+    for call in message.get("tool_calls", ()):
+        given = function_of(call).get("arguments") or {}
+        if isinstance(given, form):
+            yield given
+        elif form is str:
+            yield json.dumps(given, ensure_ascii=False, default=str)
+        else:
+            yield embedded(given, f'{where}: a tool call\'s "arguments"')
 
 
-def _template(chat: Chat, tokenizer: PreTrainedTokenizerBase) -> str:
-    template = tokenizer.get_chat_template(tools=chat.tools)
-    return _TODAY.sub(lambda call: call[1] + _DATE.strftime(call[2]) + call[1], template)
+def _with_calls(message: Message, field: str, values: Iterable[Any]) -> Message:
+    """The message with another value for one field of each function that it calls."""
+    calls = []
+    for call, value in zip(message.get("tool_calls", ()), values, strict=False):
+        function = function_of(call) | {field: value}
+        calls.append(call | {"function": function} if call.get("function") else function)
+    return message | {"tool_calls": calls} if calls else message
 
 
-def _tagged_turns(chat: Chat, tokenizer: PreTrainedTokenizerBase) -> list[Span]:
-    """What the template itself marks with `{% generation %}`."""
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    template = _template(chat, tokenizer)
-    if not _GENERATION.search(template):
-        return []
-    (text,), (spans,) = render_jinja_template(
-        [chat.messages],
-        tools=chat.tools,
-        chat_template=template,
-        return_assistant_tokens_mask=True,
-        **tokenizer.special_tokens_map,
-    )
-    # Templates differ in whether the tags take in the end-of-turn token.
-    closed = re.compile(rf"(?:{_end_of_turn(tokenizer)})\s*\Z")
-    return [(start, end if closed.search(text, start, end) else _close(text, end, tokenizer)) for start, end in spans]
-
-
-def _turn(index: int, text: str, chat: Chat, tokenizer: PreTrainedTokenizerBase) -> Span:
-    """One assistant turn: the part of the text that changes when that message is replaced."""
-    before, message, after = chat.messages[:index], chat.messages[index], chat.messages[index + 1 :]
-    # The turns after a tool call may depend on it, so it is found by rendering the chat up to it.
-    if (
-        before
-        and message.get("tool_calls")
-        and text.startswith(through := _render([*before, message], chat, tokenizer))
-    ):
-        return shared_length(_render(before, chat, tokenizer, add_generation_prompt=True), text), len(through.rstrip())
-    # That does not work in general: many templates write the last turn unlike earlier ones.
-    probed = _render([*before, {"role": "assistant", "content": _PROBE}, *after], chat, tokenizer)
-    head, found, tail = probed.partition(_PROBE)
-    if not found:  # the template leaves this turn out
-        return 0, 0
-    start = shared_length(head, text)
-    return start, _close(text, max(start, len(text) - shared_length(tail[::-1], text[::-1])), tokenizer)
-
-
-def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> str:
-    # It is not always the EOS: Gemma has <end_of_turn>, and Phi has <|end|>.
-    return r"<[^\s<>]+>" + (f"|{re.escape(tokenizer.eos_token)}" if tokenizer.eos_token else "")
-
-
-def _close(text: str, end: int, tokenizer: PreTrainedTokenizerBase) -> int:
-    """The end of an answer, moved past the end-of-turn token if one follows."""
-    match = re.compile(rf"\s*(?:{_end_of_turn(tokenizer)})").match(text, end)
-    return match.end() if match else end
+def _check_shown(messages: list[Message], chat: Chat, template: Template) -> None:
+    """Templates pass over what they do not know. Without its calls or their results, a chat would teach nonsense."""
+    if chat.tools and "tools" not in template.source:
+        chat.tally.left_out["tools (not in the chat template)"] = None
+    probed, kinds = list(messages), {}
+    for index, message in enumerate(messages):
+        probe = f"zq{index}qz"
+        if "tool_calls" in message:
+            probed[index], kinds[index] = _with_calls(message, "name", repeat(probe)), "tool calls"
+        elif message["role"] not in ("user", "assistant") and message["content"].strip():
+            probed[index], kinds[index] = message | {"content": probe}, f'"{message["role"][:40]}" turns'
+    shown = set(map(int, _PROBES.findall(template.render(probed)))) if kinds else set()
+    for index in sorted(kinds.keys() - shown):
+        if messages[index]["role"] != "system":
+            raise MoDError(
+                f"{chat.where} has {kinds[index]}, which this model's chat template leaves out. "
+                "Remove such rows, or use a model or a template that has them."
+            )
+        chat.tally.left_out["system turns (not in the chat template)"] = None

@@ -3,28 +3,28 @@
 import codecs
 import gzip
 import io
+import math
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
+from charset_normalizer import from_bytes
+
 from hf_mod.model.errors import MoDError
 
-BLOCK_BYTES = 1 << 20
-SNIFF_BLOCKS = 64
+from . import limits
 
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
-_BAD_BYTE = re.compile("[\udc80-\udcff]")  # as errors="surrogateescape" decodes it
+BLOCK_BYTES = 1 << 18
+ASCII_BLOCKS = 256
+
+# How odd, on the library's scale, text may look in each encoding. The most trusted one that fits is taken: by looks
+# alone, valid UTF-8 sometimes loses to Windows-1252 or UTF-16. The first two are tried only after their BOM.
+ENCODINGS = {"utf_32": math.inf, "utf_16": math.inf, "utf_8": 2.5, "cp1252": 0.5, "utf_16_le": 0.2, "utf_16_be": 0.2}
+_WHOLE_CHARACTERS = re.compile(rb"\A(?:.*[\0-\x7f]{2})?", re.DOTALL)  # two ASCII bytes end a character in all of them
 
 
 class NotTextError(MoDError):
@@ -52,49 +52,50 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
 def open_text(path: Path) -> Iterator[TextIO]:
     """The file's text, without a BOM and with `\\n` for every newline."""
     with open_bytes(path) as raw:
-        encoding = _encoding(raw, path)
+        encoding = _encoding(_sample(raw), path)
         raw.seek(0)
-        stream = io.TextIOWrapper(raw, encoding)
+        stream = io.TextIOWrapper(raw, "utf_8_sig" if encoding == "utf_8" else encoding)
         try:
             yield stream
         except UnicodeDecodeError as error:
-            stream.seek(0)
-            wide = encoding.startswith(("utf-16", "utf-32"))  # these cannot escape their bad bytes
-            stream.reconfigure(errors="replace" if wide else "surrogateescape")
-            bad = re.compile("\ufffd") if wide else _BAD_BYTE
-            line = next((number for number, text in enumerate(stream, 1) if bad.search(text)), 1)
-            name = "Windows-1252" if encoding == "cp1252" else encoding.removesuffix("-sig").upper()
+            raw.seek(0)
+            name = "Windows-1252" if encoding == "cp1252" else encoding.upper().replace("_", "-")
+            line = _bad_line(raw, encoding)
             raise MoDError(f"{path}, line {line} is not valid {name}. Fix it, or save the file as UTF-8.") from error
 
 
-def _encoding(raw: BinaryIO, path: Path) -> str:
-    block = raw.read(BLOCK_BYTES)
-    for mark, encoding in _MARKS.items():
-        if block.startswith(mark):
-            return encoding
-    # Mostly Latin UTF-16 without a mark has a zero in every other byte.
-    for encoding, high in (("utf-16-le", block[1::2]), ("utf-16-be", block[::2])):
-        if high.count(0) > 0.7 * len(high) and not _is_binary(block.decode(encoding, "ignore").encode()):
-            return encoding
-    if _is_binary(block):
+def lines(stream: TextIO, path: Path) -> Iterator[str]:
+    """The lines of a table. One that is too long for a row is refused before the rest of it is read."""
+    for number, line in enumerate(iter(lambda: stream.readline(limits.ROW_CHARS + 1), ""), 1):
+        limits.check_size(len(line), f"{path}, line {number}")
+        yield line
+
+
+def _encoding(sample: bytes, path: Path) -> str:
+    matches = from_bytes(sample, cp_isolation=list(ENCODINGS), threshold=math.inf, preemptive_behaviour=False)
+    fitting = [match.encoding for match in matches if match.chaos < ENCODINGS[match.encoding]]
+    if sample.startswith(b"%PDF-") or (not fitting and b"\0" in sample):
         raise NotTextError(f"{path} is a binary file. Give plain text, JSON, JSON Lines, CSV, TSV or Parquet.")
-    # Only bytes outside ASCII tell UTF-8 from Windows-1252, and the first may come late.
-    for _ in range(SNIFF_BLOCKS):
-        if not block or not block.isascii():
-            break
-        block = raw.read(BLOCK_BYTES)
-    text = (block + raw.read(4)).decode("utf-8", "surrogateescape")
-    bad = len(_BAD_BYTE.findall(text))
-    good = len(text) - len(text.encode("ascii", "ignore")) - bad
-    if good >= bad:
-        return "utf-8"
-    # Western text has its accents one or two at a time. Cyrillic and East Asian code pages have long runs.
-    if sum(map(len, re.findall(rb"[\x80-\xff]{4,}", block))) > bad / 2:
+    if not fitting:
         raise MoDError(f"{path} is not in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    return "cp1252"
+    return max(fitting, key=ENCODINGS.__getitem__)
 
 
-def _is_binary(block: bytes) -> bool:
-    head = block[:8192]
-    # One NUL is no proof: database exports leave them in text.
-    return head.startswith(b"%PDF-") or b"\0\0\0" in head or len(_CONTROL.findall(head)) > len(head) / 20
+def _sample(raw: BinaryIO) -> bytes:
+    """Whole characters from the first place that says anything about the encoding: an accent may come late."""
+    sample = b""
+    for sample in islice(iter(lambda: raw.read(BLOCK_BYTES), b""), ASCII_BLOCKS):
+        if not sample.isascii():
+            break
+    if more := raw.read(BLOCK_BYTES):
+        whole = _WHOLE_CHARACTERS.findall(sample + more)[0]
+        return whole + bytes(-len(whole) % 4)
+    return sample
+
+
+def _bad_line(raw: BinaryIO, encoding: str) -> int:
+    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+    with suppress(UnicodeDecodeError):
+        while part := raw.readline(BLOCK_BYTES):
+            line += decoder.decode(part).count("\n")
+    return line

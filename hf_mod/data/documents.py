@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from hf_mod.model.errors import MoDError
 
@@ -10,9 +11,10 @@ from .arrow_rows import hub_rows, parquet_rows, saved_rows
 from .csv_rows import csv_rows
 from .decode import NotTextError, open_text, suffix
 from .json_rows import json_rows
-from .pieces import Piece, cut
+from .pieces import Piece, streamed
 from .rows import row_documents
 from .sources import CSV_SUFFIXES, DATA_SUFFIXES, JSON_SUFFIXES, Data, Hub, find_files, parse_sources
+from .tally import Tally
 
 _ADVICE = {
     **dict.fromkeys((".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub", ".pptx"), "Export it as plain text."),
@@ -22,29 +24,33 @@ _ADVICE = {
 }
 
 
+class Source(NamedTuple):
+    documents: Iterator[Piece]  # read on demand
+    tally: Tally
+
+
 def check_data(data: Data, *, column: str | None = None) -> None:
     """Raise a `MoDError` unless every source exists and can be read as far as its first document."""
-    for documents in open_sources(data, column):
-        next(documents)
+    for source in open_sources(data, column):
+        next(source.documents)
 
 
 def read_documents(data: Data, column: str | None) -> Iterator[Piece]:
-    return chain.from_iterable(open_sources(data, column))
+    return chain.from_iterable(source.documents for source in open_sources(data, column))
 
 
-def open_sources(data: Data, column: str | None) -> list[Iterator[Piece]]:
-    """The documents of each source, read on demand."""
+def open_sources(data: Data, column: str | None) -> list[Source]:
     # All paths are looked up before anything is read, so that a typo never waits for the network.
-    return [
-        _not_empty(
-            row_documents(hub_rows(source), column, str(source))
-            if isinstance(source, Hub)
-            else _read_files(find_files(source), source, column),
-            source,
-            column,
-        )
-        for source in parse_sources(data)
-    ]
+    return [_open(source, column) for source in parse_sources(data)]
+
+
+def _open(source: Path | Hub, column: str | None) -> Source:
+    tally = Tally(str(source))
+    if isinstance(source, Hub):
+        pieces = row_documents(hub_rows(source), column, str(source), tally)
+    else:
+        pieces = _read_files(find_files(source), source, column, tally)
+    return Source(_not_empty(pieces, source, column), tally)
 
 
 def _not_empty(pieces: Iterator[Piece], source: Path | Hub, column: str | None) -> Iterator[Piece]:
@@ -59,29 +65,27 @@ def _not_empty(pieces: Iterator[Piece], source: Path | Hub, column: str | None) 
     yield from pieces
 
 
-def _read_files(files: list[Path], source: Path, column: str | None) -> Iterator[Piece]:
+def _read_files(files: list[Path], source: Path, column: str | None, tally: Tally) -> Iterator[Piece]:
     for path in files:
         try:
-            yield from _read_file(path, column)
+            yield from _read_file(path, column, tally)
         except NotTextError:
             if path == source or suffix(path) in DATA_SUFFIXES:
                 raise
+            tally.skipped["files that are not text"] += 1
 
 
-def _read_file(path: Path, column: str | None) -> Iterator[Piece]:
+def _read_file(path: Path, column: str | None, tally: Tally) -> Iterator[Piece]:
     kind = suffix(path)
-    if path.is_dir():
-        rows = saved_rows(path)
-    elif kind == ".parquet":
-        rows = parquet_rows(path)
-    elif kind in JSON_SUFFIXES:
-        rows = json_rows(path, column)
-    elif kind in CSV_SUFFIXES:
-        rows = csv_rows(path, column)
-    elif kind in _ADVICE:
-        raise NotTextError(f"{path} is a {kind} file, which cannot be read as text. {_ADVICE[kind]}")
-    else:
-        with open_text(path) as stream:
-            yield from cut(stream)
+    if path.is_dir() or kind == ".parquet":
+        yield from row_documents(saved_rows(path) if path.is_dir() else parquet_rows(path), column, str(path), tally)
         return
-    yield from row_documents(rows, column, str(path))
+    if kind in _ADVICE:
+        raise NotTextError(f"{path} is a {kind} file, which cannot be read as text. {_ADVICE[kind]}")
+    with open_text(path) as stream:
+        tally.legacy |= stream.encoding == "cp1252"
+        if kind in JSON_SUFFIXES | CSV_SUFFIXES:
+            rows = (json_rows if kind in JSON_SUFFIXES else csv_rows)(stream, path, column)
+            yield from row_documents(rows, column, str(path), tally)
+        else:
+            yield from streamed(stream.read)

@@ -7,15 +7,17 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from .chats import render_chat, shared_length
+from .chats import render_chat
 from .marks import ANSWER, SEPARATOR, START
-from .pieces import Chat, Piece, Span
+from .pieces import Chat, Piece, Span, Text, bounded, cut
+from .turns import shared_length
 
 if TYPE_CHECKING:
     from transformers import BatchEncoding, PreTrainedTokenizerBase
 
 BATCH_CHARS = 400_000
 BATCH_PIECES = 1_000
+SLOW_ANSWERS, SLOW_CHARS = 32, 2_000
 
 
 class Run(NamedTuple):
@@ -26,20 +28,16 @@ class Run(NamedTuple):
     plain: bool = True  # False in a chat, or a prompt with its completion
 
 
-class _Rendered(NamedTuple):
-    piece: Piece
-    text: str
-    answers: list[Span] | None  # None for plain text
-
-
 def encode(pieces: Iterable[Piece], tokenizer: PreTrainedTokenizerBase) -> Iterator[Run]:
     """The tokens of the documents. A separator, which is a run of its own, follows each that does not end itself."""
-    bos, separator = prepended_bos(tokenizer), separator_ids(tokenizer)
+    bos, eos, separator = prepended_bos(tokenizer), tokenizer.eos_token, separator_ids(tokenizer)
     pending: list[Run] = []
-    for (piece, text, answers), ids, marks in _marked(pieces, tokenizer):
-        if isinstance(piece, Chat) or not piece.context:
+    texts = (text for each in pieces for text in as_texts(each, tokenizer))
+    for piece, ids, marks in _marked(texts, tokenizer):
+        plain = piece.answers is None
+        if not piece.context:
             yield from pending
-            skip = int(isinstance(piece, Chat) and ids[:1] == [bos])  # the windows supply BOS
+            skip = int(piece.templated and ids[:1] == [bos])  # the windows supply BOS
             marks[skip : skip + 1] |= START
         else:
             # Encoded after its context, a piece gets no dummy prefix space from SentencePiece.
@@ -48,14 +46,22 @@ def encode(pieces: Iterable[Piece], tokenizer: PreTrainedTokenizerBase) -> Itera
             if ids[:skip] != context:
                 alone = _marked([piece._replace(context="")], tokenizer)
                 skip, (_, ids, marks) = 0, next(alone)
-        yield Run(ids[skip:], marks[skip:].tobytes(), answers is None)
+        yield Run(ids[skip:], marks[skip:].tobytes(), plain)
         # ChatML puts a newline after its EOS.
-        if isinstance(piece, Chat) and tokenizer.eos_token and text.rstrip().endswith(tokenizer.eos_token):
+        if piece.templated and eos and (piece.context + piece.text).rstrip().endswith(eos):
             pending = []
         else:
             mark = SEPARATOR | (int(marks[-1]) & ANSWER if ids else 0)  # after an answer, it is the end of the turn
-            pending = [Run(separator, bytes([mark] * len(separator)), answers is None)]
+            pending = [Run(separator, bytes([mark] * len(separator)), plain)]
     yield from pending
+
+
+def as_texts(piece: Piece, tokenizer: PreTrainedTokenizerBase) -> Iterable[Text]:
+    text = render_chat(piece, tokenizer) if isinstance(piece, Chat) else piece
+    # Without offsets, each answer costs a pass over its piece.
+    if text.answers and len(text.answers) > SLOW_ANSWERS and not tokenizer.is_fast:
+        return cut(text, SLOW_CHARS)
+    return bounded(text) if isinstance(piece, Chat) else [text]
 
 
 def separator_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -68,44 +74,43 @@ def prepended_bos(tokenizer: PreTrainedTokenizerBase) -> int | None:
     return bos if tokenizer("a")["input_ids"][:1] == [bos] != _ids(tokenizer, "a")[:1] else None
 
 
-def _marked(
-    pieces: Iterable[Piece], tokenizer: PreTrainedTokenizerBase
-) -> Iterator[tuple[_Rendered, list[int], np.ndarray]]:
-    for batch in _batches(pieces, tokenizer):
-        with_offsets = tokenizer.is_fast and any(each.answers for each in batch)
-        encoded = _tokenize(tokenizer, [each.text for each in batch], with_offsets)
-        for index, (each, ids) in enumerate(zip(batch, encoded["input_ids"], strict=True)):
-            marks = np.full(len(ids), ANSWER if each.answers is None else 0, dtype=np.uint8)
-            if each.answers and with_offsets:
-                starts, ends = np.array(encoded["offset_mapping"][index]).reshape(-1, 2).T
-                for start, end in each.answers:
-                    marks[(ends > start) & (starts < end)] = ANSWER
-            elif each.answers:
+def _marked(pieces: Iterable[Text], tokenizer: PreTrainedTokenizerBase) -> Iterator[tuple[Text, list[int], np.ndarray]]:
+    """The ids and marks of each piece, its context included."""
+    for batch in _batches(pieces):
+        with_offsets = tokenizer.is_fast and any(piece.answers for piece in batch)
+        texts = [piece.context + piece.text for piece in batch]
+        encoded = _tokenize(tokenizer, texts, with_offsets)
+        for index, (piece, ids) in enumerate(zip(batch, encoded["input_ids"], strict=True)):
+            marks = np.full(len(ids), ANSWER if piece.answers is None else 0, dtype=np.uint8)
+            answers = [(len(piece.context) + start, len(piece.context) + end) for start, end in piece.answers or ()]
+            if answers and with_offsets:
+                marks[_overlapping(encoded["offset_mapping"][index], answers)] = ANSWER
+            else:
                 # Tokenizers written in Python give no offsets.
-                for span in each.answers:
-                    first, last = (shared_length(_ids(tokenizer, each.text[:at]), ids) for at in span)
+                for span in answers:
+                    first, last = (shared_length(_ids(tokenizer, texts[index][:at]), ids) for at in span)
                     marks[first:last] = ANSWER
-            yield each, ids, marks
+            yield piece, ids, marks
 
 
-def _batches(pieces: Iterable[Piece], tokenizer: PreTrainedTokenizerBase) -> Iterator[list[_Rendered]]:
-    batch: list[_Rendered] = []
+def _overlapping(tokens: list[Span], answers: list[Span]) -> np.ndarray:
+    """Which tokens share a character with an answer. Only the first answer that ends after a token's start can."""
+    starts, ends = np.array(tokens).reshape(-1, 2).T
+    opens, closes = np.array(answers).T
+    return np.append(opens, np.inf)[np.searchsorted(closes, starts, side="right")] < ends
+
+
+def _batches(pieces: Iterable[Text]) -> Iterator[list[Text]]:
+    batch: list[Text] = []
     size = 0
     for piece in pieces:
-        batch.append(_render(piece, tokenizer))
-        size += len(batch[-1].text)
+        batch.append(piece)
+        size += len(piece.text)
         if size >= BATCH_CHARS or len(batch) >= BATCH_PIECES:
             yield batch
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def _render(piece: Piece, tokenizer: PreTrainedTokenizerBase) -> _Rendered:
-    if isinstance(piece, Chat):
-        return _Rendered(piece, *render_chat(piece, tokenizer))
-    text = piece.context + piece.text
-    return _Rendered(piece, text, None if piece.prompt is None else [(len(piece.context) + piece.prompt, len(text))])
 
 
 def _ids(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:

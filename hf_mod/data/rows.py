@@ -1,114 +1,144 @@
-"""Rows of a table to documents."""
+"""Which columns of each row are read. A row is judged by its own filled cells, wherever in the file it is."""
 
-import io
-import json
 import math
-import unicodedata
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from hf_mod.model.errors import MoDError
 
-from .columns import CHATS, choose_columns, is_chat, listed, normal, prompt_columns
-from .pieces import Chat, Piece, cut
+from . import columns
+from .cells import is_history, read_cells, read_chat, row_document
+from .columns import CHATS, PROMPTS, REPLIES, first, known_columns, listed, may_be_text, normal
+from .pieces import Chat, Piece, bounded
+from .tally import Tally
 
 SAMPLE_ROWS = 100
+SAMPLE_CHARS = 1 << 24
 
 Row = tuple[str, dict[str, Any]]  # where it is, for messages, and its cells
 
-_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai"), "assistant")
 
-
-def row_documents(rows: Iterable[Row], column: str | None, source: str) -> Iterator[Piece]:
+def row_documents(rows: Iterable[Row], column: str | None, source: str, tally: Tally) -> Iterator[Piece]:
     """One document for each row that has any text."""
     rows = (row for row in rows if not all(map(_is_blank, row[1].values())))
-    sample = list(islice(rows, SAMPLE_ROWS))
-    if not sample:
+    if not (sample := list(_sample(rows, column))):
         return
-    chosen = choose_columns([row for _, row in sample], column, source)
-    prompts = prompt_columns(chosen)
-    usual = {name for _, row in sample if any(normal(name) in chosen for name in row) for name in row}
+    table = _Table([row for _, row in sample], column, source)
     for where, row in chain(sample, rows):
-        cells = {normal(name): cell for name, cell in row.items()}
-        if len(cells) < len(row) and (twice := [name for name in chosen if list(map(normal, row)).count(name) > 1]):
-            raise MoDError(f'{where} has more than one "{twice[0]}" column. Rename all but one.')
-        # Writers leave out nulls, but a row with other names has its text elsewhere.
-        if cells.keys().isdisjoint(chosen) and not usual.issuperset(row):
+        cells = _filled(row)
+        names = table.columns(cells, row, where)
+        if len(set(map(normal, row))) < len(row):
+            _check_unique(names, row, where)
+        if column is None and _is_undesirable(cells, names):
+            tally.skipped["rows labelled undesirable"] += 1
+            continue
+        parts = read_cells(cells, names, where) if column or not first(CHATS, names) else read_chat(cells, names, where)
+        document, read = row_document(cells, parts, table.prompts(list(parts)), where, tally)
+        if document is None:
+            tally.skipped["rows without text"] += 1
+            continue
+        tally.add(read, (name for name in cells if name not in read))
+        yield from [document] if isinstance(document, Chat) else bounded(document)
+
+
+class _Table:
+    """What a row cannot tell by itself: whether it is half of a pair, and whether a column is the only one of text."""
+
+    def __init__(self, sample: list[dict[str, Any]], column: str | None, source: str) -> None:
+        names = dict.fromkeys(name for row in sample for name in row)
+        self._seen = set(map(normal, names))
+        self._usual = {name for cells in map(_filled, sample) if known_columns(cells, column) for name in cells}
+        self._named = [] if column is None else columns.wanted_columns(column, self._seen)
+        self._only: list[str] = []
+        missing = [name for name in self._named if name not in self._seen]
+        if column is None and not self._usual and not known_columns(names, None):
+            self._only = list({name for row in sample for name in _texts(_filled(row))})
+            missing = ["text"] * (len(self._only) != 1)
+        if missing:
+            raise MoDError(f'{source} has no "{missing[0]}" column. It has: {listed(names)}. Choose with --column.')
+
+    def columns(self, cells: dict[str, Any], row: dict[str, Any], where: str) -> list[str]:
+        """The filled columns to read, in order. A row whose text may lie in another column is refused."""
+        self._seen.update(map(normal, row))
+        if self._named:
+            names = [name for name in self._named if name in cells]
+            if not names and not any(normal(name) in self._named for name in row):
+                self._check_rest(cells, [], self._named[0], row, where)
+        elif names := columns.layout(
+            present := [name for name in cells if name != "history" or is_history(cells[name])]
+        ):
+            pass
+        elif first(PROMPTS, self._seen) and first(REPLIES, self._seen) and first(PROMPTS + REPLIES, cells):
+            names = columns.exchange(present)
+            lacking = PROMPTS if first(REPLIES, cells) else REPLIES
+            self._check_rest(cells, names, first(lacking, self._seen)[0], row, where)
+            return names
+        elif not (names := known_columns(cells, None)):
+            names = [name for name in self._only if name in cells]
+            if self._only or not known_columns(row, None):
+                wanted = self._only or known_columns(self._usual, None) or ["text"]
+                self._check_rest(cells, names, wanted[-1], row, where)
+            return names
+        if names:
+            self._usual.update(cells)
+        return names
+
+    def prompts(self, names: list[str]) -> Sequence[str] | None:
+        """Those of the columns that come before the answer. None for plain text."""
+        if self._named:
+            return columns.prompt_columns(self._named) or None
+        if names == self._only or not first(PROMPTS + REPLIES, names):
+            return None
+        return [name for name in names if name not in REPLIES]
+
+    def _check_rest(self, cells: dict[str, Any], read: list[str], wanted: str, row: dict[str, Any], where: str) -> None:
+        rest = {name: cell for name, cell in cells.items() if name not in read and name not in self._usual}
+        others = _texts(rest) or [name for name in rest if isinstance(rest[name], list | dict) and not self._only]
+        if others and wanted in read:
+            raise MoDError(f'{where} has text under "{others[0]}" as well as "{wanted}". Choose with --column.')
+        if others:
             raise MoDError(
-                f'{where} has no "{chosen[0]}" column. It has: {listed(row)}. Give every row the same columns.'
+                f'{where} has no "{wanted}" column. It has: {listed(name for name in row if normal(name) in cells)}. '
+                "Give every row the same columns, or choose with --column."
             )
-        filled = [name for name in chosen if not _is_blank(cells.get(name))]
-        if _holds_table([cells[name] for name in filled]):
-            raise MoDError(
-                f'{where} holds whole columns, with many values under "{filled[0]}". Write one object for each row, '
-                'as pandas does with orient="records".'
-            )
-        parts = [_content(cells[name], name, where) for name in filled]
-        texts = [part for part in parts if isinstance(part, str)]
-        if len(texts) == len(parts):
-            prompt = sum(len(text) + 1 for name, text in zip(filled, texts, strict=True) if name in prompts)
-            yield from cut(io.StringIO("\n".join(texts)), prompt if prompts else None)
-        elif texts:
-            raise MoDError(f"{where} mixes plain text and chat messages. Choose one kind with --column.")
-        else:
-            messages = [message for part in parts if isinstance(part, list) for message in part]
-            if any(not _is_blank(message["content"]) or message.get("tool_calls") for message in messages):
-                yield Chat(messages, where, _parsed(cells.get("tools")) or None)
+
+
+def _sample(rows: Iterator[Row], column: str | None) -> Iterator[Row]:
+    """The first rows, and more of them while a column that was asked for has not appeared."""
+    names: set[str] = set()
+    size = 0
+    for count, (where, row) in enumerate(rows, 1):
+        yield where, row
+        names.update(row)
+        size += len(str(row))
+        if size > SAMPLE_CHARS or (count >= SAMPLE_ROWS and (column is None or known_columns(names, column))):
+            return
+
+
+def _filled(row: dict[str, Any]) -> dict[str, Any]:
+    return {normal(name): cell for name, cell in row.items() if not _is_blank(cell)}
+
+
+def _texts(cells: dict[str, Any]) -> list[str]:
+    return [name for name, cell in cells.items() if may_be_text(name, cell)]
 
 
 def _is_blank(cell: Any) -> bool:
     if isinstance(cell, str):
-        return not cell.strip()
+        return not cell or cell.isspace()
     if isinstance(cell, float):
         return math.isnan(cell)  # pandas writes NaN for a missing string
     return cell is None or (isinstance(cell, list | dict) and not cell)
 
 
-def _holds_table(cells: list[Any]) -> bool:
-    """Whether the cells are a table stored by column: equally long lists of strings, or pandas' maps of row numbers."""
-    if len(cells) > 1 and all(isinstance(cell, list) and isinstance(cell[0], str) for cell in cells):
-        return all(len(cell) == len(cells[0]) > 1 for cell in cells)
-    return any(isinstance(cell, dict) and all(str(key).isdigit() for key in cell) for cell in cells)
+def _is_undesirable(cells: dict[str, Any], names: list[str]) -> bool:
+    """Unpaired preference data, as for KTO, labels each reply good or bad."""
+    label = cells.get("kto_tag", cells.get("label") if "completion" in names else None)
+    return isinstance(label, bool | str) and str(label).lower() == "false"
 
 
-def _content(cell: Any, name: str, where: str) -> str | list[dict[str, Any]]:
-    if name in CHATS and is_chat(parsed := _parsed(cell)):
-        cell = parsed
-    if is_chat(cell):
-        return [_message(item, where) for item in cell]
-    if isinstance(cell, list) and all(isinstance(item, str) for item in cell):
-        cell = "\n".join(cell)
-    if not isinstance(cell, str | int | float):
-        raise MoDError(
-            f'{where}: "{name}" holds a {type(cell).__name__} that is neither text nor chat messages. '
-            "Choose another column with --column."
-        )
-    return _clean(str(cell))
-
-
-def _message(item: Any, where: str) -> dict[str, Any]:
-    # Arrow gives each message the keys of all the others, as nulls, and templates test for keys.
-    fields = {normal(key): value for key, value in item.items() if value is not None} if isinstance(item, dict) else {}
-    role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value", ""))
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("text") is not None for part in content):
-        content = "".join(str(part["text"]) for part in content)
-    has_content = role and ("tool_calls" in fields or not {"content", "value"}.isdisjoint(map(normal, item)))
-    if not has_content or not isinstance(content, str | int | float):
-        raise MoDError(f'{where} has a message without a "role" and a text "content". Fix or remove it.')
-    role = normal(unicodedata.normalize("NFKC", str(role))).rstrip(".:")  # the role decides what is an answer
-    return fields | {"role": _ROLES.get(role, role), "content": _clean(str(content))}
-
-
-def _parsed(cell: Any) -> Any:
-    """CSV can hold a list only as JSON in a string."""
-    with suppress(TypeError, ValueError):
-        return json.loads(cell)
-    return cell
-
-
-def _clean(text: str) -> str:
-    # JSON can hold half a surrogate pair, as in a post cut inside an emoji, and tokenizers raise on it.
-    text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+def _check_unique(names: list[str], row: dict[str, Any], where: str) -> None:
+    given = list(map(normal, row))
+    if twice := [name for name in names if given.count(name) > 1]:
+        raise MoDError(f'{where} has more than one "{twice[0]}" column. Rename all but one.')

@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, BinaryIO
 import numpy as np
 
 from hf_mod.model.errors import MoDError
+from hf_mod.progress import note
 
 from .documents import open_sources
 from .encode import Run, encode, prepended_bos, separator_ids
 from .marks import ANSWER, SEPARATOR
+from .pieces import Piece
+from .shares import equal_shares, spread
 from .sources import Data
 from .tokens import Tokens
 
@@ -24,28 +27,46 @@ TOKEN_LIMIT = 50_000_000
 
 
 def load_tokens(
-    data: Data, tokenizer: PreTrainedTokenizerBase, *, column: str | None = None, limit: int = TOKEN_LIMIT
+    data: Data,
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    column: str | None = None,
+    limit: int = TOKEN_LIMIT,
+    sample: int | None = None,
 ) -> Tokens:
     """Up to `limit` tokens of the data, with EOS between documents, mapped from unlinked temporary files.
 
     Each source gives its first tokens, up to an equal share of the limit. What a small one leaves goes to the others.
+    A caller that will use only `sample` tokens gets several times that many, spread evenly over the data.
+    One line on standard error says what was read and what was left out.
     """
     if limit < 1:
         raise MoDError(f"The token limit must be at least 1, not {limit}.")
     sources = open_sources(data, column)
+    documents: Sequence[Iterable[Piece]] = [source.documents for source in sources]
+    sampled = ""
+    if sample is not None:
+        documents, sampled = spread(documents, tokenizer, sample)
     sizes: list[int] = []
     with _temporary_files() as (id_file, mark_file):
-        for pieces in sources:
+        for pieces in documents:
             # Later sources can only lower this one's share. One token beyond it shows that the source goes on.
-            most = _shares([*sizes, limit], limit)[-1] + 1
+            most = equal_shares([*sizes, limit], limit)[-1] + 1
             size, closing = _write(encode(pieces, tokenizer), id_file, mark_file, most, len(sizes) + 1 == len(sources))
             sizes.append(size)
         ids, marks = _mapped(id_file, np.int32), _mapped(mark_file, np.uint8)
-    shares = _shares(sizes, limit)
+    shares = equal_shares(sizes, limit)
     _trim(ids, marks, sizes, shares, separator_ids(tokenizer))
     ids.flags.writeable = marks.flags.writeable = False
     count, closing = sum(shares), closing if shares[-1] == sizes[-1] else ()
-    return Tokens(ids[:count], prepended_bos(tokenizer), shares != sizes, marks[:count], closing)
+    sentences = [sentence for source in sources for sentence in source.tally.sentences()]
+    if sampled:
+        sentences.append(f"Using a sample of {count:,} tokens, spread evenly over {sampled}.")
+    elif shares != sizes:
+        sentences.append(f"Using the first {count:,} tokens of the data.")
+    if sentences:
+        note(" ".join(sentences))
+    return Tokens(ids[:count], prepended_bos(tokenizer), bool(sampled) or shares != sizes, marks[:count], closing)
 
 
 @contextmanager
@@ -58,21 +79,6 @@ def _temporary_files() -> Iterator[tuple[BinaryIO, BinaryIO]]:
             f"The tokens cannot be stored in {tempfile.gettempdir()} ({error.strerror or error}). "
             "Free some space there, or set TMPDIR to another folder."
         ) from error
-
-
-def _shares(sizes: Sequence[int], limit: int) -> list[int]:
-    """The tokens that each source keeps. A remainder goes to the first ones, so a new source raises no share."""
-    if sum(sizes) <= limit:
-        return list(sizes)
-    left, level = limit, 0
-    for rank, size in enumerate(sorted(sizes)):
-        level = left // (len(sizes) - rank)
-        if size > level:
-            break
-        left -= size
-    shares = np.minimum(sizes, level)
-    shares[np.flatnonzero(shares < sizes)[: limit - shares.sum()]] += 1
-    return shares.tolist()
 
 
 def _write(

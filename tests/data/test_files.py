@@ -49,8 +49,27 @@ def test_encodings_newlines_and_gzip(read, encoding, newline):
 
 def test_first_accent_comes_late(read, monkeypatch):
     monkeypatch.setattr(decode, "BLOCK_BYTES", 16)
-    text = "a" * 47 + "é"
+    text = "The first words are plain ones, but the café has an accent."
     assert read("a.txt", text.encode("cp1252")) == read("a.txt", text) == [text]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
+@pytest.mark.parametrize("block", [16, 20, 24, 28])
+def test_the_sample_may_end_inside_a_character(read, monkeypatch, encoding, block):
+    monkeypatch.setattr(decode, "BLOCK_BYTES", block)
+    for text in ("a" + "😀" * 40, "It is 猫😀 " * 20):
+        assert read("a.txt", text.encode(encoding)) == [text]
+
+
+@pytest.mark.parametrize("text", ["a" * 47 + "é", "é\né\n", "\x1b[31mred\x1b[0m\n" * 4, "∀x∈ℝ: x²≥0 ⇒ √x", "£5 ½ ±2°"])
+def test_utf_8_that_looks_odd_is_still_utf_8(read, text):
+    assert read("a.txt", text) == [text]
+
+
+def test_a_bad_byte_after_the_sample_names_its_line(read, monkeypatch):
+    monkeypatch.setattr(decode, "BLOCK_BYTES", 16)
+    with pytest.raises(MoDError, match="line 10 is not valid UTF-8"):
+        read("a.txt", "The café.\n".encode() * 9 + b"\xff")
 
 
 @pytest.mark.parametrize(
@@ -63,6 +82,8 @@ def test_first_accent_comes_late(read, monkeypatch):
         ("a.csv", "sep=;\n" + separated(";")),
         ("a.csv", "ID, TEXT \n" + BODY),
         ("a.csv", "id,review\n" + BODY),
+        ("a.csv", separated(";").replace("id;", "Name, first name;")),
+        ("a.csv", separated("|")),
         ("a.csv", ",review\n" + BODY),
         ("a.csv", "My export\nid,review\n" + BODY),
         ("a.csv", "Exported,today\n\nid,text\n\n,\n9,\n" + BODY + "\n\n"),
@@ -159,7 +180,7 @@ def test_sharegpt(read):
         ("a.docx", b"PK", " is a .docx file, which cannot be read as text. Export it as plain text."),
         ("a.xlsx", b"PK", " is a .xlsx file, which cannot be read as text. Export it as CSV."),
         ("a.txt", "Привет, мир".encode("cp1251"), " is not in UTF-8"),
-        ("a.txt", "é\né\n".encode() + b"\xff", ", line 3 is not valid UTF-8"),
+        ("a.txt", "é\né\n".encode() + b"\xff", " is not in UTF-8"),
         ("a.txt.gz", gzip.compress(b"some text")[:-6], " is a damaged or incomplete gzip file"),
         ("a.parquet", "text", " is not valid Parquet"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', ", line 3 is not valid JSON"),

@@ -1,60 +1,69 @@
-"""JSON is read as a stream, with the values and the error positions of reading it whole."""
+"""JSON is read as a stream, with the values of reading it whole, and its errors name their line."""
 
-import io
 import json
 import tracemalloc
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_mod.data import decode, json_rows, json_scanner
+from hf_mod.data import decode, json_rows, json_values
 from hf_mod.data.documents import read_documents
 from hf_mod.model.errors import MoDError
 
-VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=30),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=3),
-    max_leaves=6,
-)
+# Strings full of what is mended outside them.
+PARTS = ['a": NaN,', ",\n]", "\n# b", "\n```", "\\ud83d", "\\", '"', ",", "😀", "é", 'a":' + "9" * 30, "\u2028", "x"]
+TEXTS = st.lists(st.sampled_from(PARTS), max_size=6).map(lambda parts: "a" + "".join(parts))
 
 
-@given(st.lists(VALUES, max_size=5), st.integers(1, 40), st.sampled_from([None, 1]), st.booleans())
-def test_items_do_not_depend_on_where_the_buffer_ends(values, block, indent, escaped):
-    stream = io.StringIO(json.dumps(values, indent=indent, ensure_ascii=escaped))
-    with patch.object(json_scanner, "BLOCK_CHARS", block):
-        assert list(json_scanner.Scanner(stream, Path("a.json")).items()) == values
+def texts(path):
+    return [piece.text for piece in read_documents(path, None)]
 
 
-@pytest.mark.parametrize("block", [1, 7, 1000])
-@pytest.mark.parametrize("broken", ['{"text" "b"}', '{"text": b}', '{"text": "b"} {}', '{"text": "\\x"}', ",{}"])
-@pytest.mark.parametrize("wrapper", ["[%s]", '{"data": [%s]}'])
-@pytest.mark.parametrize("gap", [", ", ",\n "])
-def test_errors_name_the_line_and_column(tmp_path, monkeypatch, block, broken, wrapper, gap):
-    monkeypatch.setattr(json_scanner, "BLOCK_CHARS", block)
-    text = wrapper % gap.join(['{"text": "a"}'] * 9 + [broken, '{"text": "a long last row"}'])
-    with pytest.raises(json.JSONDecodeError) as whole:
-        json.loads(text)
-    (tmp_path / "a.json").write_text(text)
-    with pytest.raises(MoDError, match=rf"a\.json, line {whole.value.lineno} .* column {whole.value.colno}\)"):
-        list(read_documents(tmp_path / "a.json", None))
+@given(st.lists(TEXTS, min_size=1, max_size=5), st.integers(1, 40), st.sampled_from([None, 1]), st.booleans())
+def test_rows_do_not_depend_on_where_a_block_ends(tmp_path_factory, values, block, indent, escaped):
+    path = tmp_path_factory.getbasetemp() / "blocks.json"
+    rows = [{"score": float("nan"), "hash": 2**64 - 1, "text": text + "\0", "cut": "x"} for text in values]
+    path.write_text(json.dumps(rows, indent=indent, ensure_ascii=escaped).replace('"x"', '"\\ude00"'), "utf-8")
+    with patch.object(json_values, "BLOCK_CHARS", block):
+        assert texts(path) == [row["text"] for row in rows]
 
 
-@pytest.mark.parametrize("end", ["", ","])
-def test_a_file_cut_between_rows(tmp_path, end):
+@pytest.mark.parametrize("block", [1, 1000])
+@pytest.mark.parametrize("broken", ['{"text" "é"}', '{"text": b}', '{"text": "b"} {}', '{"text": "\\x"}', ",{}"])
+@pytest.mark.parametrize("wrapper", ["[%s]", '// note\n\n{"data": [%s]}'])
+def test_errors_name_the_line(tmp_path, monkeypatch, block, broken, wrapper):
+    monkeypatch.setattr(json_values, "BLOCK_CHARS", block)
+    text = wrapper % ",\n ".join(['{"text": "a"}'] * 9 + [broken, '{"text": "a long last row"}'])
+    (tmp_path / "a.json").write_text(text, "utf-8")
+    line = 10 + wrapper.count("\n")
+    with pytest.raises(MoDError, match=rf"a\.json, line {line} is not valid JSON \([^\n]{{10,80}}\)\. Fix"):
+        texts(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize("end", ["", ",", ', {"text": "b'])
+def test_a_file_that_is_cut_short(tmp_path, end):
     (tmp_path / "a.json").write_text('[\n{"text": "a"}' + end)
-    with pytest.raises(MoDError, match=r"a\.json ends at line 2 without its closing \]"):
-        list(read_documents(tmp_path / "a.json", None))
+    with pytest.raises(MoDError, match=r"a\.json ends in the middle of a value"):
+        texts(tmp_path / "a.json")
 
 
-def test_values_after_a_wrapper_are_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_scanner, "BLOCK_CHARS", 5)
+@pytest.mark.parametrize("whole", [1, 1000])
+def test_values_after_a_wrapper_are_read(tmp_path, monkeypatch, whole):
+    monkeypatch.setattr(json_rows, "WHOLE_CHARS", whole)
     (tmp_path / "a.json").write_text(
-        '{"data": [{"text": "a"},], "page": 1} ["b"] // a comment of some length\n {"data": ["c"]} {"text": "d"}'
+        '{\n"data": [{"text": "a"},\n], "page": 1} ["b"] // a comment\n {"data": ["c"]} {"text": "d"}'
     )
-    assert [piece.text for piece in read_documents(tmp_path / "a.json", None)] == ["a", "b", "c", "d"]
+    assert texts(tmp_path / "a.json") == ["a", "b", "c", "d"]
+
+
+@pytest.mark.parametrize("whole", [1, 1000])
+def test_two_lists_of_rows_are_refused(tmp_path, monkeypatch, whole):
+    monkeypatch.setattr(json_rows, "WHOLE_CHARS", whole)
+    (tmp_path / "a.json").write_text(json.dumps({"train": [{"text": "a"}], "test": [{"text": "b"}]}))
+    with pytest.raises(MoDError, match="train"):
+        texts(tmp_path / "a.json")
 
 
 @pytest.mark.parametrize(
@@ -69,7 +78,7 @@ def test_values_after_a_wrapper_are_read(tmp_path, monkeypatch):
     ],
 )
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, name, wrapper, row, gap):
-    for module, size in [(json_scanner, "BLOCK_CHARS"), (json_rows, "LINE_CHARS"), (decode, "BLOCK_BYTES")]:
+    for module, size in [(json_values, "BLOCK_CHARS"), (json_rows, "WHOLE_CHARS"), (decode, "BLOCK_BYTES")]:
         monkeypatch.setattr(module, size, 10_000)
     path = tmp_path / name
     path.write_text(wrapper % gap.join([row % ("word " * 400)] * 2000))

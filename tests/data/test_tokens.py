@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from hf_mod.data import Tokens, load_tokens, pieces, store
+from hf_mod.data import Tokens, load_tokens, pieces
+from hf_mod.data.shares import equal_shares
 from hf_mod.model.errors import MoDError
 
 BOS, EOS, A, B, C, USER, ASSISTANT = range(7)
@@ -77,11 +78,11 @@ def test_sources_share_the_limit(tmp_path, sizes, limit, expected):
 
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=6), st.integers(1, 100))
 def test_shares_fill_the_limit_evenly_and_never_grow(sizes, limit):
-    shares = store._shares(sizes, limit)
+    shares = equal_shares(sizes, limit)
     assert sum(shares) == min(limit, sum(sizes))
     for index, (size, share) in enumerate(zip(sizes, shares, strict=True)):
         assert share == size or max(shares) - 1 <= share < size
-        assert share <= store._shares([*sizes[:index], limit], limit)[-1]
+        assert share <= equal_shares([*sizes[:index], limit], limit)[-1]
 
 
 def test_an_answer_cut_by_the_limit_is_not_taught_to_end(jsonl):
