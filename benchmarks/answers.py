@@ -24,7 +24,7 @@ from hf_mod.checkpoint.loading import routed_model
 from hf_mod.checkpoint.text import load_tokenizer
 from hf_mod.cli.allocator import reuse_freed_memory
 from hf_mod.convert.sampling import spaced
-from hf_mod.data.chats import shared_length
+from hf_mod.data.turns import shared_length
 from hf_mod.model.trace import Trace
 from hf_mod.progress import track
 

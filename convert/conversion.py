@@ -30,7 +30,7 @@ from hf_mod.convert.checking import check_routed
 from hf_mod.convert.output import Output
 from hf_mod.convert.rehearsal import use_engine
 from hf_mod.convert.request import configure, refuse_without_calibration
-from hf_mod.convert.sampling import CHECK_WINDOWS, calibration_windows
+from hf_mod.convert.sampling import CHECK_WINDOWS, calibration_windows, default_tokens
 from hf_mod.convert.source import Source, attach_routing, without_backbone
 from hf_mod.data import Data
 from hf_mod.data.samples import Samples
@@ -124,7 +124,8 @@ def convert(
     if data is not None:
         if tokenizer is None:
             raise missing_tokenizer(origin.model or origin.label)
-        text = load_windows(data, column, tokenizer, config, window_length(config), to_learn=True)
+        wanted = tokens or default_tokens(config)
+        text = load_windows(data, column, tokenizer, config, window_length(config), to_learn=True, sample=wanted)
     if config.gate != "none" and not config.bypass_rank:
         note("The paper preset starts far from the dense model. It is meant for long training; retrofit is not.")
     if repository is not None:

@@ -6,9 +6,10 @@ from random import Random
 from typing import Any, NamedTuple, TypeVar
 
 from hf_mod.convert.varied.openings import SPEAKERS
-from hf_mod.data.chats import render_chat, shared_length
+from hf_mod.data.chats import render_chat
 from hf_mod.data.encode import prepended_bos
 from hf_mod.data.pieces import Chat
+from hf_mod.data.turns import shared_length
 
 T = TypeVar("T")
 
@@ -48,8 +49,8 @@ class Writer:
         if template and self.tokenizer.chat_template:
             roles = "user", "assistant"
             messages = [{"role": r, "content": said} for turn in turns for r, said in zip(roles, turn, strict=True)]
-            text, answers = render_chat(Chat(messages, "The varied text"), self.tokenizer)
-            start = next((start for start, end in answers if end), 0)
+            chat = render_chat(Chat(messages, "The varied text"), self.tokenizer)
+            text, start = chat.text, chat.answers[0][0] if chat.answers else 0
         else:
             asks, replies = rng.choice(SPEAKERS)
             text = "\n\n".join(f"{asks} {request}\n{replies} {answer}" for request, answer in turns)

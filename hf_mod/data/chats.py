@@ -34,13 +34,15 @@ def render_chat(chat: Chat, tokenizer: PreTrainedTokenizerBase) -> Text:
         if any("tool_calls" in message for message in messages) and (form := _argument_form(template)):
             messages = [_with_calls(each, "arguments", _arguments(each, form, chat.where)) for each in messages]
         text, tagged = template.tagged(messages)
-        _check_shown(messages, chat, template)
+        omitted = list(_omitted(messages, chat.where, template))
         answers = answer_spans(messages, text, tagged, template)
     except MoDError:
         raise
     except TEMPLATE_ERRORS as error:
         reason = " ".join(str(error).split())[:200]
         raise MoDError(f"{chat.where} does not fit the model's chat template ({reason}). Fix or remove it.") from error
+    if chat.tally:
+        chat.tally.left_out |= dict.fromkeys(f"{part} (not in the chat template)" for part in omitted)
     return Text(whole_characters(text), answers=answers, templated=True)
 
 
@@ -80,10 +82,10 @@ def _with_calls(message: Message, field: str, values: Iterable[Any]) -> Message:
     return message | {"tool_calls": calls} if calls else message
 
 
-def _check_shown(messages: list[Message], chat: Chat, template: Template) -> None:
-    """Templates pass over what they do not know. Without its calls or their results, a chat would teach nonsense."""
-    if chat.tools and "tools" not in template.source:
-        chat.tally.left_out["tools (not in the chat template)"] = None
+def _omitted(messages: list[Message], where: str, template: Template) -> Iterator[str]:
+    """What the template passes over. Without its calls or their results a chat teaches nonsense, so that is refused."""
+    if template.tools and "tools" not in template.source:
+        yield "tools"
     probed, kinds = list(messages), {}
     for index, message in enumerate(messages):
         probe = f"zq{index}qz"
@@ -95,7 +97,7 @@ def _check_shown(messages: list[Message], chat: Chat, template: Template) -> Non
     for index in sorted(kinds.keys() - shown):
         if messages[index]["role"] != "system":
             raise MoDError(
-                f"{chat.where} has {kinds[index]}, which this model's chat template leaves out. "
+                f"{where} has {kinds[index]}, which this model's chat template leaves out. "
                 "Remove such rows, or use a model or a template that has them."
             )
-        chat.tally.left_out["system turns (not in the chat template)"] = None
+        yield "system turns"

@@ -28,8 +28,8 @@ class Text(NamedTuple):
 class Chat(NamedTuple):
     messages: list[Message]
     where: str
-    tools: list[Any] | None
-    tally: Tally  # told what the template leaves out
+    tools: list[Any] | None = None
+    tally: Tally | None = None  # told what the template leaves out
 
 
 Piece = Text | Chat

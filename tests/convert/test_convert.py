@@ -1,4 +1,5 @@
 import json
+import re
 import time
 from types import SimpleNamespace
 
@@ -297,3 +298,9 @@ def test_a_routed_model_loads_with_offloading(name, tmp_path):
     assert "disk" in offloaded.hf_device_map.values()
     torch.testing.assert_close(offloaded(IDS).logits, model(IDS).logits, atol=1e-4, rtol=1e-4)
     assert torch.equal(offloaded.generate(IDS[:1], max_new_tokens=6), model.generate(IDS[:1], max_new_tokens=6))
+
+
+def test_a_large_text_is_sampled(source, text, tmp_path, capsys):
+    (tmp_path / "large.txt").write_text(text.read_text() * 20)
+    convert(source, data=tmp_path / "large.txt", tokens=128)
+    assert re.search(r"Using a sample of 5\d\d,\d+ tokens", capsys.readouterr().err)  # 32 stretches of about 16,000
