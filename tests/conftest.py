@@ -56,6 +56,15 @@ def converted(source, text):
     return source.parent / "routed"
 
 
+@pytest.fixture(scope="session")
+def routes_prompts(tmp_path_factory):
+    """`tiny.prompts_alone()` as a checkpoint."""
+    folder = tmp_path_factory.mktemp("prompts") / "small"
+    tiny.prompts_alone().save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
 @pytest.fixture
 def run(capsys):
     """Runs `hf-mod` in this process."""

@@ -136,6 +136,11 @@ def routed(name="llama", preset="retrofit", *, attention=None, dtype=torch.float
     return wrap(dense(name, attention=attention, dtype=dtype, seed=seed), seed=seed, preset=preset, **routing)
 
 
+def prompts_alone(**routing):
+    """A Llama with routers for prompts, at prompt budget 0.6, and none for other tokens."""
+    return routed(**{"prompt_budget": 0.6, "budget": 1.0, "budgets": [1.0]} | routing)
+
+
 def token_ids(rows, length, seed=0):
     """[rows, length] of random bytes."""
     return torch.randint(256, (rows, length), generator=torch.Generator().manual_seed(seed))

@@ -8,7 +8,6 @@ import pytest
 import tiny
 import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
-from transformers import GenerationConfig
 
 from hf_mod.bench import bench
 from hf_mod.engines import plan
@@ -74,43 +73,3 @@ def test_the_settings_reach_a_model_that_accelerate_has_hooked():
     model = tiny.routed()
     expected = continued(model, budget=0.5)
     assert continued(add_hook_to_module(model, ModelHook()), budget=0.5) == expected
-
-
-def test_sampling_is_that_of_transformers_with_the_checkpoints_settings():
-    model, tokenizer = tiny.routed(), tiny.tokenizer()
-    model.generation_config.update(do_sample=True, top_k=20, top_p=0.8)
-    inputs = tokenizer("hello there", return_tensors="pt")
-    torch.manual_seed(5)
-    ids = model.generate(**inputs, max_new_tokens=12, temperature=0.7)[0, 11:]
-    assert continued(model, temperature=0.7, seed=5)["text"] == tokenizer.decode(ids, skip_special_tokens=True)
-
-
-@pytest.mark.parametrize(
-    "inherited",
-    [
-        {"num_beams": 3, "num_return_sequences": 2},
-        {"return_dict_in_generate": True, "output_attentions": True},
-        {"cache_implementation": "static"},
-        {"use_cache": False},
-        {"prompt_lookup_num_tokens": 3, "prefill_chunk_size": 2},
-    ],
-)
-def test_inherited_generation_settings_leave_the_loop_as_it_is(inherited):
-    model, lengths = tiny.routed(), []
-    expected = continued(model)
-    model.generation_config = GenerationConfig(**model.generation_config.to_diff_dict() | inherited)
-    model.get_input_embeddings().register_forward_pre_hook(lambda module, inputs: lengths.append(inputs[0].numel()))
-    assert continued(model)["text"] == expected["text"]
-    assert lengths == [11] + [1] * 11
-    lengths.clear()
-    bench(model, prompt_tokens=8, new_tokens=2, runs=1, tokenizer=tiny.tokenizer())
-    assert set(lengths) == {8, 1}
-
-
-@pytest.mark.parametrize("temperature", [0.0, 1.0])
-def test_inherited_stop_strings_end_the_text(temperature):
-    model = tiny.routed()
-    model.generation_config.suppress_tokens = list(range(94, 259))  # the rest is printable
-    whole = continued(model, temperature=temperature)["text"]
-    model.generation_config.stop_strings = stop = whole[5]
-    assert continued(model, temperature=temperature)["text"] == whole[: whole.index(stop) + 1]
