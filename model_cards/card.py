@@ -15,6 +15,7 @@ from hf_mod.checkpoint.names import Name, public_name
 from hf_mod.checkpoint.recipe import SAMPLED, Step, current_steps, read_steps, replace_file
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
+from hf_mod.model.versions import LOWEST
 from hf_mod.model_cards.commands import commands
 from hf_mod.model_cards.edits import merge
 from hf_mod.model_cards.inheritance import CARD, LICENCES, Parent, read_card
@@ -74,6 +75,7 @@ class Card:
         source = self.config.source and public_name(self.config.source)
         text = _template().render(
             config=self.config,
+            lowest=LOWEST,
             budget=self.budget,
             source=source,
             from_scratch=self.config.from_scratch or any(step.settings.get("from_scratch") for step in self.steps),

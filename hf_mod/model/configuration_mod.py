@@ -1,5 +1,8 @@
 """`MoDConfig`: a backbone's config, and how its layers are routed."""
 
+# ruff: noqa: I001 (the versions are checked before anything is imported that an old release may lack)
+from .versions import check_versions  # noqa: F401
+
 import copy
 import math
 from collections.abc import Iterable
@@ -14,6 +17,7 @@ from .families import Shape, check_backbone
 from .flops import Costs, Unit
 
 FORMAT_VERSION = 2
+BUDGETS = "budget", "prompt_budget"  # a generation config can hold these too
 PROMPT_BUDGETS = 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -136,11 +140,37 @@ class MoDConfig(PreTrainedConfig):
         }
         self._apply_preset()
         self.check()
+        self._overridden = frozenset[str]()  # what loading was given, and the backbone's settings that were set here
 
     def __getattr__(self, name: str) -> Any:
-        if name in _FROM_BACKBONE:
+        if name in _FROM_BACKBONE or name in vars(self).get("_overridden", ()):
             return getattr(self.text_config, name)
         raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A setting of the backbone, such as `rope_parameters`, goes to the config that the backbone reads."""
+        if "_overridden" in vars(self) and self._is_the_backbones(name):
+            setattr(self.text_config, name, value)
+            self._overridden |= {name}
+            if name not in vars(self):
+                return
+        super().__setattr__(name, value)
+
+    def _is_the_backbones(self, name: str) -> bool:
+        shared = name.startswith("_") or name == "auto_map" or hasattr(type(self), name)
+        return not shared and hasattr(self.text_config, name)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        config, unused = super().from_dict(config_dict, return_unused_kwargs=True, **kwargs)
+        for name in [name for name in kwargs if name in unused]:
+            if name == "rope_scaling" or config._is_the_backbones(name):  # the first is a property of every config
+                setattr(config, name, unused.pop(name))
+        config._overridden |= kwargs.keys() & set(BUDGETS)
+        return (config, unused) if return_unused_kwargs else config
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in super().to_dict().items() if name != "_overridden"}
 
     def _apply_preset(self) -> None:
         if self.preset not in PRESETS:

@@ -9,14 +9,21 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, Sta
 
 from .cache import prepare_cache
 from .choice import candidate
+from .configuration_mod import BUDGETS
 from .errors import MoDError
 from .passes import prompt_budget_of
 from .prompts import rewind
 
-_TARGETS_OWN = "budget", "prompt_budget", "engine", "trace"
+_TARGETS_OWN = *BUDGETS, "engine", "trace"
 
 
 class RoutedGenerationMixin(GenerationMixin):
+    def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
+        """Budgets become arguments of the forward pass. They leave this copy of the config, which a draft inherits."""
+        config, model_kwargs = super()._prepare_generation_config(*args, **kwargs)
+        budgets = {name: value for name in BUDGETS if (value := vars(config).pop(name, None)) is not None}
+        return config, budgets | model_kwargs
+
     def _prepare_model_inputs(self, *args: Any, **kwargs: Any) -> Any:
         inputs, name, model_kwargs = super()._prepare_model_inputs(*args, **kwargs)
         mask = model_kwargs.get("attention_mask")  # it covers cached tokens too, and is dropped if it has no padding

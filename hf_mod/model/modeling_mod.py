@@ -14,7 +14,7 @@ from .batch import Batch
 from .budgets import BudgetTable, Setting, even_capacities, normal_threshold
 from .cache import prepare_cache
 from .choice import PLAIN, candidate, check_engine, choose, forget
-from .configuration_mod import FORMAT_VERSION, MoDConfig
+from .configuration_mod import BUDGETS, FORMAT_VERSION, MoDConfig
 from .decoding import LastSettings, NextTokens
 from .engine import Engine, Request
 from .errors import MoDError
@@ -52,11 +52,18 @@ class MoDPreTrainedModel(PreTrainedModel):
         loaded = super().from_pretrained(*args, use_kernels=use_kernels, **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         model.set_engine(engine)
+        model._outrank_generation_config(*model.config._overridden.intersection(BUDGETS))
         # A mapped file leaves small tensors unaligned, and some kernels then round differently than before the save.
         for module in model.modules():
             for parameter in module.parameters() if isinstance(module, Affine) else ():
                 parameter.data = parameter.data.clone()
         return loaded
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        generation: Any = getattr(self, "generation_config", None)
+        if any(hasattr(generation, name) for name in BUDGETS):
+            generation._from_model_config = False  # or loading would drop the entries that Transformers does not know
+        super().save_pretrained(*args, **kwargs)
 
     @classmethod
     def _can_set_experts_implementation(cls) -> bool:
@@ -87,11 +94,19 @@ class MoDPreTrainedModel(PreTrainedModel):
         """
         self.config.check_budget(budget)
         self.config.budget = None if budget is None else float(budget)
+        self._outrank_generation_config("budget")
 
     def set_prompt_budget(self, budget: float | None) -> None:
         """Spend this share of the dense decoder's FLOPs on prompts from now on. With None, they follow `budget`."""
         self.config.check_prompt_budget(budget)
         self.config.prompt_budget = None if budget is None else float(budget)
+        self._outrank_generation_config("prompt_budget")
+
+    def _outrank_generation_config(self, *budgets: str) -> None:
+        """A budget that has just been asked for would otherwise lose to an older one in `generate`."""
+        for name in budgets:
+            if hasattr(getattr(self, "generation_config", None), name):
+                delattr(self.generation_config, name)
 
     def set_engine(self, engine: str) -> None:
         """Run on this engine from now on: "auto", "torch", "cpu" or "cuda". It is not saved with a checkpoint."""
@@ -104,6 +119,7 @@ class MoDPreTrainedModel(PreTrainedModel):
         A sequence has one share for each of `config.routed_layers`.
         """
         self.config.set_capacity(capacity)
+        self._outrank_generation_config("budget")
 
 
 class MoDModel(MoDPreTrainedModel):
