@@ -49,7 +49,7 @@ class Remembered:
         if not file.exists():
             decoder = dense.model
             batches = (decoder.batch(ids[None].to(dense.device)) for ids in track(list(windows), "Dense"))
-            states = [decoder.decode(batch, use_cache=False).last_hidden_state.cpu() for batch in batches]
+            states = [decoder.decode(batch, use_cache=False)["last_hidden_state"].cpu() for batch in batches]
             replace_file(file, save({"states": torch.cat(states)}))
         self.dense, self.rows = dense, zip(windows, load_file(file)["states"], strict=True)
 

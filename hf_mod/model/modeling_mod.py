@@ -392,7 +392,7 @@ class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
         if not decoder.routes_prompt(kwargs):
             if self.config.prompt_budget not in (None, 1) and all(given is None for given in (cache, labels, budget)):
                 warn_harness()
-            stock = stock_pass(decoder, *inputs, use_cache, **extras, **kwargs)
+            stock = stock_pass(decoder, *inputs, use_cache, **extras | kwargs)
             if stock is not None and stock.last_hidden_state is not None:
                 return MoDCausalLMOutput(logits=self.head(stock.last_hidden_state[:, kept], PLAIN), cache=stock.cache)
         elif isinstance(cache, StaticCache) and (self.config.budget if budget is None else budget) == 1:

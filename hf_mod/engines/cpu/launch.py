@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -70,7 +70,7 @@ class _Launcher(threading.local):
 
     def _on_own_threads(self, function: Callable[[int], None]) -> None:
         self.pool = self.pool or ThreadPoolExecutor(max(self.threads - 1, 1), "hf-mod")
-        others = []
+        others: list[Future[None]] = []
         try:
             others += (self.pool.submit(function, self.address) for _ in range(self.threads - 1))
         finally:

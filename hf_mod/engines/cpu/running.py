@@ -107,7 +107,7 @@ class _Pass:
     def _routed(self) -> list[tuple[int, Unit]]:
         return [(index, unit) for index, unit in enumerate(self.request.units) if unit in self.request.settings]
 
-    def _room(self, store: Any, index: int) -> tuple[int, ...]:
+    def _room(self, store: Any, index: int) -> tuple[int, int, int, int, int]:
         """A unit's fields for one layer of the cache, which now has room for this pass."""
         batch, shape, entries = self.batch, self.plan.shape, None
         if store.get_seq_length() != batch.past:

@@ -5,9 +5,19 @@ from typing import Any
 
 from numba import float32 as f32
 from numba import types
-from numba.extending import intrinsic
 
-from hf_mod.engines.cpu.kernels.native import FLOAT, I32, bfloats, call_llvm, floats, halves, inlined, jit, shifted
+from hf_mod.engines.cpu.kernels.native import (
+    FLOAT,
+    I32,
+    bfloats,
+    call_llvm,
+    floats,
+    halves,
+    inlined,
+    intrinsic,
+    jit,
+    shifted,
+)
 from hf_mod.engines.cpu.kernels.records import BFLOAT16, FLOAT16, GELU, GELU_TANH, LAYER, RELU, RMS_PLUS_ONE, SILU
 from hf_mod.engines.cpu.kernels.tiles import LANES, widen_vector, widened
 

@@ -11,10 +11,10 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils, event
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic, register_jitable
+from numba.extending import register_jitable
 
 from hf_mod.engines.cpu.kernels import records
 from hf_mod.model import holding
@@ -35,6 +35,8 @@ _OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, "error_m
 # Unlike `njit`, this compiles a function once, and not again for each constant that it is called with.
 jit: Any = register_jitable(**_OPTIONS, no_cfunc_wrapper=True)
 inlined: Any = register_jitable(**_OPTIONS, no_cfunc_wrapper=True, forceinline=True)
+# Numba's own annotation keeps the decorated function's signature. But callers pass values and no typing context.
+intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = extending.intrinsic
 
 
 def _pointer_to(kind: Any) -> Any:

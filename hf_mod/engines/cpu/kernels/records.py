@@ -20,7 +20,7 @@ TASK_ROWS, TASK_COLUMNS, TASK_DEPTH = 512, 64, 768
 TASK_QUERIES, TASK_KEYS = 96, 192
 
 
-def _record(integers: str, floats: str = "", **nested: Any) -> np.dtype:
+def _record(integers: str, floats: str = "", /, **nested: Any) -> np.dtype:
     fields = [(name, np.int64) for name in integers.split()] + [(name, np.float64) for name in floats.split()]
     return np.dtype([*fields, *nested.items()], align=True)
 

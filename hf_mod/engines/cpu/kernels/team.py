@@ -24,9 +24,8 @@ SPINS = 2000  # before a waiting thread offers its core to others
 FINISHED = -1
 _JOB_BYTES = JOB.itemsize
 # The counters stand in the middle of their fields, so that each has a cache line to itself.
-_POSTED, _DONE, _JOINED = (
-    TEAM.fields[name][1] + shift for name, shift in (("posted", 64), ("done", 64), ("joined", 0))
-)  # type: ignore[index]
+_OFFSETS = {name: field[1] for name, field in (TEAM.fields or {}).items()}
+_POSTED, _DONE, _JOINED = _OFFSETS["posted"] + 64, _OFFSETS["done"] + 64, _OFFSETS["joined"]
 
 
 @inlined

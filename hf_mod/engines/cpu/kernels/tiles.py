@@ -9,9 +9,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from hf_mod.engines.cpu.kernels.native import FEATURES, FLOAT, I32, I64, STORED_AS, TRIPLE, call_llvm
+from hf_mod.engines.cpu.kernels.native import FEATURES, FLOAT, I32, I64, STORED_AS, TRIPLE, call_llvm, intrinsic
 from hf_mod.engines.cpu.kernels.records import BFLOAT16, FLOAT16, FLOAT32, INT8
 from hf_mod.model.int8 import GROUP
 
@@ -204,7 +203,7 @@ def widened(typing: Any, row: Any, index: Any) -> Any:
     """One stored number, as float32."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.extract_element(_load(builder, _FORMS[row.dtype], *values, lanes=1), I32(0))
+        return builder.extract_element(_load(builder, _FORMS[row.dtype], values[0], values[1], lanes=1), I32(0))
 
     return types.float32(row, types.int64), emit
 
