@@ -54,8 +54,7 @@ def insist_on(routing_loss: Tensor, hidden: Tensor | None) -> None:
     def check(gradient: Tensor) -> None:
         if not visits:
             raise MoDError(
-                "This training loss leaves out the routing loss. With TRL, subclass SFTTrainer and set "
-                "`compute_loss = transformers.Trainer.compute_loss`. In a loop of your own, add output.routing_loss. "
+                "This training loss leaves out the routing loss. Add the decoder's output.routing_loss to it. "
                 "To train without it, set config.routing_loss_weight to 0."
             )
 

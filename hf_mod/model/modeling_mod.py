@@ -33,6 +33,7 @@ from .routers import Affine, Route
 from .selection import Decision
 from .stock import StockLayer
 from .trace import Trace
+from .trainers import has_fused_head, with_routing_loss
 from .unrouted import stock_pass
 
 
@@ -41,7 +42,6 @@ class MoDPreTrainedModel(PreTrainedModel):
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _supports_sdpa = True
-    _no_split_modules = ["Route"]
     _skip_keys_device_placement = ["cache"]
     _keep_in_fp32_modules_strict = ["routes", "budget_table", "prompt_routes", "prompt_table"]
 
@@ -70,7 +70,7 @@ class MoDPreTrainedModel(PreTrainedModel):
         return True  # the backbone decides
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
+        super().__setattr__(name, with_routing_loss(value) if name == "forward" and has_fused_head(value) else value)
         if name == "peft_config":  # PEFT sets it once its layers are in place
             warn_if_unadapted(self, value)
 
@@ -198,9 +198,10 @@ class MoDModel(MoDPreTrainedModel):
         output = self.decode(batch, cache, **kwargs)
         output.last_hidden_state = self.rounded(output.last_hidden_state)
         if output.routing_loss is not None:
-            output.routing_loss = output.routing_loss.mean()
             if self.config.routing_loss_weight:  # trainers that bring their own head call this, and know of no loss
                 insist_on(output.routing_loss, output.last_hidden_state)
+            kwargs.get("token_routing_losses", []).append(batch.unflatten(output.routing_loss))
+            output.routing_loss = output.routing_loss.mean()
         return output
 
     def batch(

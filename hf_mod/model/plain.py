@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .engine import Request, Result
 from .flops import Unit
 from .selection import Decision, Group, Rule
+from .trainers import within
 from .units import Stage
 
 
@@ -43,7 +44,8 @@ class PlainEngine:
             stage.wanted = request.wanted if unit.layer == len(layers) - 1 else None
             run = partial(_run_stage, decoder, request, unit, stage)
             recompute = checkpointing and layer.module.gradient_checkpointing  # every_n_layers leaves some out
-            x, logits, *decision = decoder._gradient_checkpointing_func(run, x) if recompute else run(x)
+            run = partial(decoder._gradient_checkpointing_func, run) if recompute else run
+            x, logits, *decision = within(layer.module, run, x)
             if logits is not None:
                 router_logits.append(logits)
             if decision:

@@ -8,8 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import start_command
+from commands import start
 from safetensors.torch import load_file
+
+from hf_mod.cli import main
 
 CONFIGS = Path(__file__).parents[2] / "finetune" / "configs"
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -61,18 +63,21 @@ def launch(config, *arguments):
     return result.stdout
 
 
-def fork(model, out, *flags, sharded=False):
+def in_two_processes(folder, function, *arguments, **environment):
     """The same two processes, given the launcher's variables directly. That saves three processes' imports."""
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port()), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    shared |= {"OMP_NUM_THREADS": "1"} | ({"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"} if sharded else {})
-    command, logs = (
-        ("finetune", model, out, *flags, "--device", "cpu"),
-        {rank: out.with_name(f"{rank}.log") for rank in "01"},
-    )
-    ranks = [start_command(log, *command, RANK=rank, LOCAL_RANK=rank, **shared) for rank, log in logs.items()]
+    shared |= {"OMP_NUM_THREADS": "1"} | environment
+    logs = {rank: folder / f"{rank}.log" for rank in "01"}
+    ranks = [start(log, function, *arguments, RANK=rank, LOCAL_RANK=rank, **shared) for rank, log in logs.items()]
     for process in ranks:
         process.join(300)
         process.kill()
     printed = "".join(log.read_text() for log in logs.values())
     assert [process.exitcode for process in ranks] == [0, 0], printed
     return printed
+
+
+def fork(model, out, *flags, sharded=False):
+    command = list(map(str, ("finetune", model, out, *flags, "--device", "cpu")))
+    sharding = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"} if sharded else {}
+    return in_two_processes(out.parent, main, command, **sharding)
