@@ -1,15 +1,23 @@
 """The text of a run: what is held out, and which windows each process gets at each step."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
+from random import Random
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from hf_mod.convert.mixing import QUOTE_EVERY
 from hf_mod.convert.sampling import spaced
-from hf_mod.data import Example, Packed
+from hf_mod.convert.varied.quotes import QUOTES, with_quotes
+from hf_mod.data import Packed
+from hf_mod.data.samples import Samples
+from hf_mod.model.batch import Batch
+from hf_mod.model.modeling_mod import MoDModel
+
+BLOCK = 20  # windows within which the varied ones take random places, so that no budget's turn gets only one kind
 
 
 class Totals(NamedTuple):
@@ -19,46 +27,81 @@ class Totals(NamedTuple):
     targets: int
 
 
-def stack(examples: Sequence[Example], device: torch.device) -> Example:
-    return Example(*(torch.stack(field).to(device) for field in zip(*examples, strict=True)))
+def batch_of(decoder: MoDModel, samples: Samples) -> Batch:
+    device = decoder.budget_table.thresholds.device
+    return decoder.batch(*(field.to(device) for field in (samples.ids, samples.real, samples.positions)))
 
 
-def whole_windows(windows: Tensor) -> list[Example]:
-    """Each row as one document."""
-    positions = torch.arange(windows.shape[1])
-    return [Example(ids, positions, positions >= 0, positions > 0) for ids in windows]
-
-
-@lru_cache(maxsize=2)
-def _order(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed % 2**64, epoch]).permutation(count)
+@lru_cache(maxsize=8)
+def _order(count: int, seed: int, *which: int) -> np.ndarray:
+    return np.random.default_rng([seed % 2**64, *which]).permutation(count)
 
 
 class Batches:
-    """The place in the data follows from the step alone, so a resumed run has no reader to restore."""
+    """The place in the data follows from the step alone, so a resumed run has no reader to restore.
 
-    def __init__(self, text: Packed | Sequence[Example], held_out: int, seed: int) -> None:
-        self.text, self.seed = text, seed
+    Args:
+        text: The user's text, or samples that stand in for it.
+        held_out: How many of its windows to keep for evaluation.
+        seed: For the order of the windows.
+        prompts: For each set of routers that is trained, whether it is the prompt's. They take a step each in turn.
+        varied: Other text, which is a share `mix` of the windows.
+    """
+
+    def __init__(
+        self,
+        text: Packed | Samples,
+        held_out: int,
+        seed: int,
+        prompts: Sequence[bool] = (False,),
+        varied: Samples | None = None,
+        mix: float = 0.0,
+    ) -> None:
+        self.text, self.seed, self.prompts, self.varied, self.mix = text, seed, prompts, varied, mix
         self.held_out = spaced(range(len(text)), min(held_out, len(text) // 5))
         self.used = np.delete(np.arange(len(text)), self.held_out)
-        self.length = len(text[0].ids)
-        self.checked = [text[i] for i in self.held_out or range(min(held_out, len(text)))]
+        self.length = self._own(0, False).length
+        checked = self.held_out or range(min(held_out, len(text)))
+        self.checked = Samples.join([self._own(index, any(prompts)) for index in checked])
 
-    def at(self, step: int, per_step: int) -> tuple[list[Example], Totals]:
-        """The windows of all processes for a step, counted from 0. Each pass over the text has a new order."""
-        places = (divmod(place, len(self.used)) for place in range(step * per_step, (step + 1) * per_step))
-        examples = [self.text[self.used[_order(len(self.used), self.seed, epoch)[at]]] for epoch, at in places]
-        return examples, Totals(sum(int(e.real.sum()) for e in examples), sum(int(e.targets.sum()) for e in examples))
+    def at(self, step: int, per_step: int) -> tuple[Samples, Totals]:
+        """The windows of all processes for a step, counted from 0. Each pass over a text has a new order."""
+        prompts, places = self.prompts[step % len(self.prompts)], range(step * per_step, (step + 1) * per_step)
+        samples = Samples.join([self._window(place, prompts) for place in places])
+        return samples, Totals(samples.tokens, int(samples.scored.sum()))
 
-    def windows(self, count: int) -> Tensor:
-        """[count or fewer, length], spread over the training text. A padded window is filled up from the next ones."""
-        rows = []
-        for start in spaced(range(len(self.used)), count):
-            row = torch.zeros(0, dtype=torch.long)
-            for at in range(start, start + len(self.used)):
-                example = self.text[self.used[at % len(self.used)]]
-                row = torch.cat([row, example.ids[example.real]])
-                if len(row) >= self.length:
-                    break
-            rows.append(row[: self.length])
-        return torch.stack(rows)
+    def spread(self, count: int, prompts: bool, mixed: bool = False) -> Samples:
+        """`count` windows or fewer, spread over the training text. If `mixed`, the varied text has its share."""
+        mix = self.mix if mixed else 0
+        own = spaced(self.used, math.ceil(round((1 - mix) * count, 6)))
+        windows = [self._own(index, prompts, at if mixed else 0) for at, index in enumerate(own)]
+        if mix and self.varied is not None:
+            windows += [self._varied(index, prompts) for index in range(min(count - len(own), len(self.varied)))]
+        return Samples.join(windows)
+
+    def _window(self, place: int, prompts: bool) -> Samples:
+        if self.mix and self.varied is not None:
+            place += int(_order(BLOCK, self.seed, place // BLOCK, 1)[place % BLOCK]) - place % BLOCK
+            before, after = (math.floor(round(self.mix * count, 6)) for count in (place, place + 1))
+            if after > before:
+                epoch, at = divmod(before, len(self.varied))
+                return self._varied(int(_order(len(self.varied), self.seed, epoch, 2)[at]), prompts)
+            place -= before
+        epoch, at = divmod(place, len(self.used))
+        return self._own(self.used[_order(len(self.used), self.seed, epoch)[at]], prompts, place)
+
+    def _varied(self, index: int, prompts: bool) -> Samples:
+        assert self.varied is not None
+        return self.varied[index] if prompts else self.varied[index].without_prompts()
+
+    def _own(self, index: int, prompts: bool, place: int = 0) -> Samples:
+        """In a mixed run for prompts, a plain document at every few `place`s ends by quoting itself."""
+        if isinstance(self.text, Samples):
+            return self.text[int(index)] if prompts else self.text[int(index)].without_prompts()
+        example = self.text[index]
+        if not prompts:
+            return Samples.as_marked([example])
+        if self.mix and place % QUOTE_EVERY == QUOTE_EVERY - 1 and example.targets[1:].all():
+            quoting = with_quotes(example.ids.tolist(), Random(f"{self.seed} {place}"))
+            return Samples.plain(torch.tensor([quoting]), QUOTES)
+        return Samples.from_examples([example])

@@ -4,11 +4,14 @@ Their inputs have outlier dimensions, and their outputs differ a hundredfold in 
 taken on each layer as if its inputs were standardised and its outputs had unit variance, and then mapped back.
 """
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hf_mod.convert.stream import Stream
+from hf_mod.data.samples import Samples
+from hf_mod.finetune.batches import batch_of
 from hf_mod.model.modeling_mod import MoDModel
 from hf_mod.model.routers import Affine, Route
 
@@ -58,13 +61,22 @@ def _inputs(route: Route, z: Tensor) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def find_coordinates(decoder: MoDModel, windows: Tensor, budget: float | None) -> dict[str, Coordinates]:
-    """From a pass over `windows`. A unit that runs dense at `budget` keeps a scale of 0, and so is not trained."""
-    found = {name: Coordinates(layer) for name, layer in decoder.routes.named_modules() if isinstance(layer, Affine)}
-    stream, settings = Stream(decoder, windows), decoder.settings(budget)
-    for unit in stream.units() if settings else ():
-        if unit in settings:
-            for name, x in _inputs(decoder.routes[unit.name], stream.normalised(unit).float()).items():
-                found[f"{unit.name}.{name}"].fit(x, GAINS.get(name, 1.0))
-        stream.advance(unit, settings.get(unit))
-    return found
+def find_coordinates(decoder: MoDModel, samples: Samples, prompt: bool, budget: float | None) -> dict[str, Coordinates]:
+    """From a pass over `samples`. A unit that runs dense at `budget` keeps a scale of 0, and so is not trained."""
+    routes, prefix = decoder.routing(prompt)[0], "prompt." if prompt else ""
+    found = {name: Coordinates(layer) for name, layer in routes.named_modules() if isinstance(layer, Affine)}
+    hooks = {}
+
+    def fit(unit: str, router: Affine, inputs: tuple[Tensor]) -> None:
+        hooks[unit].remove()  # fitting calls the router too
+        for name, x in _inputs(routes[unit], inputs[0].float()).items():
+            found[f"{unit}.{name}"].fit(x, GAINS.get(name, 1.0))
+
+    hooks |= {unit: route.router.register_forward_pre_hook(partial(fit, unit)) for unit, route in routes.items()}
+    options = {"budget": 1.0, "prompt_budget": budget, "prompt_mask": samples.prompt} if prompt else {"budget": budget}
+    try:
+        decoder.decode(batch_of(decoder, samples), use_cache=False, engine="torch", **options)
+    finally:
+        for hook in hooks.values():
+            hook.remove()
+    return {prefix + name: each for name, each in found.items()}

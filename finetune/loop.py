@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_mod.data.samples import Samples
+from hf_mod.data.samples import Samples, prompt_length
 from hf_mod.evaluate import measure
-from hf_mod.finetune.batches import Batches, Totals, stack, whole_windows
+from hf_mod.finetune.batches import Batches, Totals
 from hf_mod.finetune.coordinates import Coordinates, find_coordinates
-from hf_mod.finetune.metrics import Metrics
-from hf_mod.finetune.objective import Objective
+from hf_mod.finetune.metrics import Metrics, Trend
+from hf_mod.finetune.objective import Losses, Objective
 from hf_mod.finetune.optimiser import Optimiser
 from hf_mod.finetune.processes import Processes, like, whole
 from hf_mod.finetune.settings import Settings
 from hf_mod.finetune.signals import stop_requests
 from hf_mod.finetune.state import ResumeError
-from hf_mod.finetune.steering import Steering
+from hf_mod.finetune.steering import Steering, default_span, realised_name
 from hf_mod.finetune.student import Student, precision
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
@@ -28,6 +28,7 @@ from hf_mod.model.flops import Costs
 from hf_mod.progress import progress
 
 PROBE_TOKENS = 2048
+ENOUGH_SCORED = 256  # tokens in a step, for the full rate
 TRAINING_PASSES = 3  # by convention, a backward pass costs two forward ones
 
 
@@ -49,15 +50,21 @@ class Loop:
     def __init__(self, student: Student, batches: Batches, settings: Settings, processes: Processes) -> None:
         self.student, self.batches, self.settings, self.processes = student, batches, settings, processes
         self.step, self.seconds, self.tokens, self.flops = 0, 0.0, 0, 0.0
-        self.lm_weight = settings.lm_weight or 0.0
-        self.per_process = settings.windows_per_process
-        self.planned_steps = planned_steps(student.model.config, settings, processes)
-        self.steering = Steering(student.model.model, settings.budget_range, settings.anneal)
-        self.objective = processes.wrap(Objective(student, self.steering, self.lm_weight))
+        self.lm_weight, self.damps = settings.lm_weight or 0.0, not settings.from_scratch
+        self.per_process, config = settings.windows_per_process, student.model.config
+        self.planned_steps = planned_steps(config, settings, processes)
+        spans = {prompt: default_span(config, prompt) for prompt in settings.prompts}
+        spans[settings.prompts[0]] = settings.budget_range
+        self.steering = Steering(student.model.model, spans, settings.anneal)
+        objective = Objective(student, self.steering, self.lm_weight, mixed=bool(batches.mix))
+        self.objective, self.distils = processes.wrap(objective), objective.distils
         self.optimiser = Optimiser(student, self.steering.moves, self._coordinates(), settings)
+        self.trend = Trend("kl" if self.lm_weight < 1 else "lm_loss")
         student.learning()
 
-    def run(self, metrics: Metrics, save: Callable[[], None]) -> bool:
+    def run(
+        self, metrics: Metrics, save: Callable[[], None], evaluated: Callable[[dict[str, Any]], None] | None = None
+    ) -> bool:
         """Train to the end, or to a signal. Returns whether it was the end. Either way the last step is saved."""
         settings, stopped, started = self.settings, False, time.monotonic() - self.seconds
         bar = progress("Training", self.planned_steps, self.processes.main, done=self.step, timed=False)
@@ -69,14 +76,12 @@ class Loop:
                 seconds, stopped = self.processes.add_up(own).tolist()
                 self.seconds = seconds / self.processes.count
                 if settings.eval_every and self.step % settings.eval_every == 0 and not stopped:
-                    figures = self.evaluate(show=False)
-                    names = (name for name in ("kl", "perplexity", "perplexity_ratio") if figures[name] is not None)
-                    row |= {f"eval_{name}": figures[name] for name in names}
-                    row |= {"eval_lm_loss": figures["loss"], "eval_budget": figures["realised_budget"]}
+                    row |= self._check(evaluated)
                 metrics.add(row)
                 if stopped or self.done >= 1 or (settings.save_every and self.step % settings.save_every == 0):
                     save()
-                advance(self._status(row))  # last, because Ctrl-C may have closed the pipe that this goes to
+                left = self.seconds * max(0.0, 1 - self.done) / max(self.done, 1e-9)
+                advance(self.trend.status(left))  # last, because a signal may have closed what this goes to
         return not stopped and not (self.processes.count == 1 and stop_requested())
 
     @property
@@ -86,38 +91,57 @@ class Loop:
         pairs = (self.step, settings.steps), (self.seconds / 60, settings.max_minutes), (self.flops, settings.max_flops)
         return max(spent / limit for spent, limit in pairs if limit)
 
+    def _check(self, evaluated: Callable[[dict[str, Any]], None] | None) -> dict[str, Any]:
+        figures = self.evaluate(show=False)
+        self.trend.note_held_out(figures)
+        if evaluated is not None:
+            evaluated(figures)
+        row = {name: figures[name] for name in ("kl", "perplexity", "perplexity_ratio") if figures[name] is not None}
+        row |= {"lm_loss": figures["loss"], "budget": figures[realised_name(self.settings.prompts)]}
+        return {f"eval_{name}": value for name, value in row.items()}
+
     def _train_step(self) -> dict[str, Any]:
         processes, settings, turn = self.processes, self.settings, self.steering.turn(self.step)
-        examples, totals = self.batches.at(self.step, processes.windows_per_step)
-        own = examples[processes.index * self.per_process :][: self.per_process]
-        sums = torch.zeros(6, device=processes.device)
-        for start in range(0, len(own), settings.batch_size):
-            windows = stack(own[start : start + settings.batch_size], processes.device)
-            with processes.accumulating(self.objective, last=start + settings.batch_size == len(own)):
-                noise = self._noise(processes.index * self.per_process + start) if self.student.noisy else nullcontext()
-                with precision(settings, processes.device), noise:
-                    losses = self.objective(windows, totals, turn, self.done)
+        samples, totals = self.batches.at(self.step, processes.windows_per_step)
+        level, first = self.steering.levels[turn], processes.index * self.per_process
+        sums = torch.zeros(len(Losses._fields) - 1, device=processes.device)
+        for start in range(first, first + self.per_process, settings.batch_size):
+            end = start + settings.batch_size
+            with processes.accumulating(self.objective, last=end == first + self.per_process):
+                with precision(settings, processes.device), self._noise(start) if self.student.noisy else nullcontext():
+                    losses = self.objective(samples[start:end], totals, turn, self.done)
                 (losses.total * (processes.count * self.optimiser.loss_scale)).backward()
             sums += torch.stack([figure.float() for figure in losses[1:]])
-        kl, lm, routing, balancing, flops, dense_flops = processes.add_up(sums).tolist()
+        fit, kl, lm, routing, balancing, flops, dense_flops, computed = processes.add_up(sums).tolist()
         if not math.isfinite(kl + lm + routing + balancing):
             raise self._diverged("loss")
-        routing_rate, backbone_rate = self._rates()
-        norm = self.optimiser.step(routing_rate, backbone_rate)
+        trust = self._trust(totals, level.prompt)
+        routing_rate, backbone_rate = (trust * rate for rate in self._rates())
+        norm = self.optimiser.step(routing_rate, backbone_rate, trust)
         if norm is not None and not math.isfinite(norm):
             raise self._diverged("gradient")
-        self.steering.settle(turn, flops / dense_flops)
+        realised = flops / dense_flops if dense_flops else level.target  # no prompt may be longer than its tail
+        self.steering.settle(turn, realised)
         self.step, self.tokens = self.step + 1, self.tokens + totals.tokens
-        decoder = self.student.model.model
-        computed = dense_flops if decoder.config.trains_masked else flops
-        self.flops += TRAINING_PASSES * (computed + totals.tokens * decoder.costs.head)
-        mix = self.lm_weight
-        row = {"step": self.step, "tokens": self.tokens, "flops": self.flops}
-        row |= {"loss": (1 - mix) * kl + mix * lm + routing + balancing}
-        row |= ({"kl": kl} if mix < 1 else {}) | ({"balancing_loss": balancing} if balancing else {})
-        row |= {"lm_loss": lm, "routing_loss": routing, "target": self.steering.targets[turn]}
-        row |= {"budget": flops / dense_flops, "price": self.steering.prices[turn], "learning_rate": routing_rate}
+        self.flops += TRAINING_PASSES * (computed + totals.tokens * self.student.model.model.costs.head)
+        row = {"step": self.step, "tokens": self.tokens, "flops": self.flops, "loss": fit + routing + balancing}
+        row |= ({"kl": kl} if self.distils else {}) | ({"balancing_loss": balancing} if balancing else {})
+        row |= {"lm_loss": lm, "routing_loss": routing, "target": level.target}
+        row |= {"prompt": True} if level.prompt else {}
+        row |= {"budget": realised, "price": self.steering.prices[turn], "learning_rate": routing_rate}
+        if turn == 0:
+            self.trend.note_step(row, totals.targets)
         return row | ({} if norm is None else {"gradient_norm": norm})
+
+    def _trust(self, totals: Totals, prompt: bool) -> float:
+        """The share of its rate that a step gets, if it scores few tokens.
+
+        Adam moves as far on the noise of five tokens as on the signal of five hundred. The noise falls with the
+        square root of their number, so the rate rises with it, up to what plain text would have given.
+        """
+        length = self.batches.length
+        plain = self.processes.windows_per_step * (length - (prompt_length(length) if prompt else 1))
+        return math.sqrt(min(1.0, totals.targets / min(plain, ENOUGH_SCORED))) if self.damps else 1.0
 
     def _rates(self) -> tuple[float, float]:
         """For the routing and for the backbone. Each warms up from its own start, and falls to 0 at the end."""
@@ -143,51 +167,65 @@ class Loop:
 
     def _coordinates(self) -> dict[str, Coordinates]:
         """From a little text, at the lowest budget, where the most units are routed."""
-        steering, windows = self.steering, self.batches.windows(max(1, PROBE_TOKENS // self.batches.length))
+        found, count = {}, max(1, PROBE_TOKENS // self.batches.length)
         if self.processes.sharded:  # FSDP must see its root module called before any of the shards is
             self.student.learning()
             with torch.no_grad():
-                self.objective(stack(whole_windows(windows[:1, :2]), self.processes.device), Totals(2, 1), 0)
+                self.objective(Samples.plain(self.batches.checked.ids[:1, :2]), Totals(2, 1), 0)
         self.student.learning(False)
-        lowest = steering.budgets[steering.targets.index(min(steering.targets))]
-        return find_coordinates(self.student.model.model, windows, lowest)
+        for prompt in self.settings.prompts:
+            levels = (level for level in self.steering.levels if level.prompt == prompt)
+            budget = min(levels, key=lambda level: level.target).budget
+            samples = self.batches.spread(count, prompt, mixed=True)
+            found |= find_coordinates(self.student.model.model, samples, prompt, budget)
+        return found
 
     def evaluate(self, show: bool) -> dict[str, Any]:
-        """Causal routing on the held-out text. A sharded model needs every process for it."""
-        student = self.student
+        """Causal routing on the held-out text, by the routers in training. A sharded model needs every process."""
+        student, prompts, config = self.student, self.settings.prompts, self.student.model.config
+        own = config.budget, config.prompt_budget
+        config.budget, config.prompt_budget = own[0] if False in prompts else 1.0, own[1] if True in prompts else None
         student.learning(False)
         try:
-            return measure(student.model, Samples.as_marked(self.batches.checked), student.teacher, student.dense, show)
+            return measure(student.model, self.batches.checked, student.teacher, student.dense, show)
         finally:
+            config.budget, config.prompt_budget = own
             student.learning()
 
-    def _status(self, row: dict[str, Any]) -> str:
-        left = self.seconds * max(0.0, 1 - self.done) / max(self.done, 1e-9)
-        kl = f"KL {row['kl']:.3f}, " if "kl" in row else ""
-        clock = f"{left // 3600:.0f}:{left % 3600 // 60:02.0f}:{int(left % 60):02d}"
-        return f"loss {row['loss']:.3f}, {kl}budget {row['budget']:.3f} of {row['target']:g}, {clock} left"
+    def weights(self) -> dict[str, Tensor]:
+        """The model's tensors that training changes, not copies."""
+        model = self.student.model
+        found: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        tables = [model.model.routing(prompt)[1] for prompt in self.settings.prompts]
+        for name, module in model.model.routing_modules().items():
+            found |= module.state_dict(prefix=f"model.{name}.") if module in tables else {}
+        return found
 
     def _tensors(self) -> dict[str, Tensor]:
-        model = self.student.model
-        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        table = model.model.budget_table.state_dict(prefix="model.budget_table.")
-        return trained | table | {f"optimiser.{name}": tensor for name, tensor in self.optimiser.tensors().items()}
+        return self.weights() | {f"optimiser.{name}": tensor for name, tensor in self.optimiser.tensors().items()}
 
     def state(self) -> tuple[dict[str, Any], Iterator[tuple[str, Tensor]]]:
         """All that training changes. Under sharding, every process must take all of the tensors."""
         counts = {"seconds": self.seconds, "tokens": self.tokens, "flops": self.flops, "prices": self.steering.prices}
-        return counts | self.optimiser.counts(), ((name, whole(tensor)) for name, tensor in self._tensors().items())
+        counts |= {"damps": self.damps} | self.optimiser.counts()
+        return counts, ((name, whole(tensor)) for name, tensor in self._tensors().items())
 
-    @torch.no_grad()
     def restore(self, facts: dict[str, Any], tensors: Iterator[tuple[str, Tensor]]) -> None:
         self.step, self.seconds, self.tokens = facts["step"], facts["seconds"], facts["tokens"]
         self.flops, self.steering.prices = facts.get("flops", 0.0), facts["prices"]
+        self.damps = facts.get("damps", False)  # a run of release 0.1 goes on as it began
         self.optimiser.restore(facts)
-        waiting = self._tensors()
+        self.load(tensors, self._tensors())
+
+    @torch.no_grad()
+    def load(self, tensors: Iterator[tuple[str, Tensor]], into: dict[str, Tensor] | None = None) -> None:
+        """Fill the `weights`, or these tensors."""
+        waiting = into or self.weights()
         for name, value in tensors:
             with suppress(KeyError):
                 own = waiting.pop(name)
                 own.copy_(like(value, own))
         if waiting:
             raise ResumeError(f"The checkpoint lacks {min(waiting)}, so it cannot be resumed.")
-        self.student.model.model.budget_table.note_capacities()
+        for prompt in self.settings.prompts:
+            self.student.model.model.routing(prompt)[1].note_capacities()

@@ -51,8 +51,11 @@ class Optimiser:
         self.calm_steps = self.backbone_steps = 0
 
     @torch.no_grad()
-    def step(self, routing_rate: float, backbone_rate: float) -> float | None:
-        """Apply and clear the gradients. Returns their norm before clipping, or None if float16 overflowed."""
+    def step(self, routing_rate: float, backbone_rate: float, weight: float = 1.0) -> float | None:
+        """Apply and clear the gradients. Returns their norm before clipping, or None if float16 overflowed.
+
+        `weight` is how much they count in Adam's moments, beside those of other steps.
+        """
         for each in self.coordinates.values():
             each.pull_gradient()
         rates = {self.routing: routing_rate} | ({self.backbone: backbone_rate} if backbone_rate else {})
@@ -61,7 +64,7 @@ class Optimiser:
         if math.isfinite(norm):
             for adam, rate in rates.items():  # clipped separately: their norms are in different units
                 for gradient in (gradient for group in _gradients(adam) for gradient in group):
-                    gradient.mul_(min(1.0, self.clip / (norms[adam] + 1e-6)) / self.loss_scale)
+                    gradient.mul_(weight * min(1.0, self.clip / (norms[adam] + 1e-6)) / self.loss_scale)
                 for group in adam.param_groups:
                     group["lr"] = rate
             self.routing.param_groups[1]["lr"] *= THRESHOLD_GAIN

@@ -1,66 +1,77 @@
 """From a checkpoint and some settings to a student and its text."""
 
-from collections.abc import Sequence
+import math
 from dataclasses import replace
-from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import broadcast
+from torch import Tensor
 
 from hf_mod.checkpoint.configs import adapter_base, read_config, routed_config
 from hf_mod.checkpoint.devices import dtype_name, pick_dtype
 from hf_mod.checkpoint.loading import load_model
 from hf_mod.checkpoint.names import Name
-from hf_mod.checkpoint.text import FEWEST_TOKENS, check_enough, window_length
-from hf_mod.convert.calibration import calibrate
-from hf_mod.convert.sampling import default_tokens, sample_windows
+from hf_mod.checkpoint.text import window_length
+from hf_mod.convert.sampling import default_tokens
 from hf_mod.convert.source import attach_routing, cast_weights
-from hf_mod.data import Example, Packed
+from hf_mod.data.samples import Samples
 from hf_mod.finetune import scratch
-from hf_mod.finetune.batches import Batches, whole_windows
+from hf_mod.finetune.interim import calibrate
 from hf_mod.finetune.processes import Processes
-from hf_mod.finetune.settings import BUDGET_RANGE, Settings
+from hf_mod.finetune.settings import Settings, flag
+from hf_mod.finetune.steering import default_span
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
-
-MOST_SAMPLED_WINDOWS = 256
 
 
 def plan(model: Name, settings: Settings) -> tuple[MoDConfig, Settings]:
     """The config to train, and the settings with the defaults that depend on the model."""
     if adapter_base(model) is not None:
         raise MoDError(f"{model} is an adapter. Fine-tune its base model, or one that was saved without --adapter.")
-    config = scratch.fresh_config(model, settings) if settings.from_scratch else _stored_config(model, settings)
+    if settings.from_scratch:
+        config = scratch.fresh_config(model, settings)
+    else:
+        config = _stored_config(model)
+        if config.budget == 1 and settings.prompt_budget is None and not settings.amount:  # it routes prompts alone
+            settings = replace(settings, prompt_budget=config.prompt_budget)
+        config = _with_budgets(config, settings)
     if settings.hold_budget is not None:
         config.hold_budget = settings.hold_budget
     config.check()
-    own = config.target_budget(config.budget)
-    if config.is_calibrated and (config.budget == 1 or (config.selection == "threshold" and own > 0.995)):
-        raise _nothing_to_train(own)
+    for prompt in settings.prompts:
+        budget = config.prompt_budget if prompt else config.budget
+        skips_nothing = budget == 1 or (config.selection == "threshold" and config.target_budget(budget) > 0.995)
+        if skips_nothing and (prompt or config.is_calibrated):
+            raise _nothing_to_train(config.target_budget(budget), prompt)
     if settings.adapter and _amounts(routed_config(model, None)) != _amounts(config):
         raise MoDError(
-            "An adapter has no config, so it keeps its base model's budget, capacity and hold_budget, and needs that "
+            "An adapter has no config, so it keeps its base model's budgets, capacity and hold_budget, and needs that "
             "model calibrated. Convert with those settings, or leave out --adapter."
         )
-    span = settings.budget_range
-    if span is not None:
-        config.check_budget(span[0])
-        if not span[0] <= own <= span[1]:
-            raise MoDError(f"--budget-range {span[0]:g} {span[1]:g} must include the budget, {own:g}.")
-    elif config.selection == "threshold" and settings.has_original(config):
-        span = [min(own, max(BUDGET_RANGE[0], config.budgets[0])), max(own, BUDGET_RANGE[1])]
     if settings.anneal and (config.selection != "topk" or config.budget == 1):
         raise MoDError('--anneal lowers the capacity of top-k routing (the "paper" preset). This run has none.')
-    settings = replace(settings, budget=config.budget, budget_range=span, length=window_length(config, settings.length))
+    settings = replace(settings, budget_range=_span(config, settings), length=window_length(config, settings.length))
+    settings = replace(settings, budget=config.budget) if False in settings.prompts else settings
     return config, scratch.with_defaults(settings, config)
 
 
-def _stored_config(model: Name, settings: Settings) -> MoDConfig:
-    """That of a converted model, at the budget or capacity to train for."""
+def _span(config: MoDConfig, settings: Settings) -> list[float] | None:
+    """The range of budgets for the first set of routers that is trained."""
+    span, prompt = settings.budget_range, settings.prompts[0]
+    if span is None:
+        return (
+            default_span(config, prompt) if config.selection == "threshold" and settings.has_original(config) else None
+        )
+    (config.check_prompt_budget if prompt else config.check_budget)(span[0])
+    own = config.target_budget(config.prompt_budget if prompt else config.budget)
+    if not span[0] <= own <= span[1]:
+        raise MoDError(f"--budget-range {span[0]:g} {span[1]:g} must include the budget, {own:g}.")
+    return span
+
+
+def _stored_config(model: Name) -> MoDConfig:
     if read_config(model)["model_type"] != MoDConfig.model_type:
         raise MoDError(
             f"{model} is not a routed model. Convert it first: hf-mod convert {model} OUT. "
@@ -71,7 +82,12 @@ def _stored_config(model: Name, settings: Settings) -> MoDConfig:
         raise MoDError(
             f"{model} is quantised, so it cannot be trained. Fine-tune the original, and quantise the result."
         )
-    if not config.is_calibrated:  # it takes its preset's default amount, and a grid of budgets
+    return config
+
+
+def _with_budgets(config: MoDConfig, settings: Settings) -> MoDConfig:
+    """At the budgets or capacity to train for, and with a grid of budgets for any set of routers that it lacks."""
+    if False in settings.prompts and not config.is_calibrated:  # by default, it takes its preset's amount
         config = MoDConfig.from_dict(config.to_dict() | {"budget": None, "budgets": None} | settings.amount)
         if config.budget == 1:
             raise _nothing_to_train(1.0)
@@ -79,15 +95,19 @@ def _stored_config(model: Name, settings: Settings) -> MoDConfig:
         config.set_capacity(settings.amount["capacity"])
     elif settings.budget is not None:
         config.budget = settings.budget
+    if settings.prompt_budget is not None:
+        config.prompt_budget = settings.prompt_budget
+        config.prompt_budgets = config.prompt_budgets or config.default_prompt_budgets()
     return config
 
 
-def _nothing_to_train(budget: float) -> MoDError:
-    return MoDError(f"At budget {budget:g} no token is skipped, so there is nothing to train. Lower --budget.")
+def _nothing_to_train(budget: float, prompt: bool = False) -> MoDError:
+    option = flag("prompt_budget" if prompt else "budget")
+    return MoDError(f"At budget {budget:g} no token is skipped, so there is nothing to train. Lower {option}.")
 
 
 def _amounts(config: MoDConfig) -> tuple[Any, ...]:
-    return config.budget, config.capacity, config.hold_budget
+    return config.budget, config.prompt_budget, config.prompt_budgets, config.capacity, config.hold_budget
 
 
 def load_models(
@@ -113,45 +133,45 @@ def load_models(
     return routed, teacher, replace(settings, dtype=dtype, mixed_precision=precision or "no")
 
 
-def check_shardable(model: Name, settings: Settings) -> None:
-    if settings.data is None or not (settings.from_scratch or routed_config(model, None).is_calibrated):
+def missing_sets(model: Name, settings: Settings) -> list[bool]:
+    """Of the sets of routers to train, those that have to be calibrated first."""
+    if settings.from_scratch:
+        return []
+    stored = routed_config(model, None)
+    return [prompt for prompt in settings.prompts if not (stored.prompt_budgets if prompt else stored.is_calibrated)]
+
+
+def check_shardable(settings: Settings, missing: list[bool]) -> None:
+    if settings.data is None or missing:
         raise MoDError(
             "A sharded run needs --data, and a calibrated model. `hf-mod convert --device-map auto` makes one."
         )
 
 
-def sampled_text(
-    model: MoDForCausalLM, tokenizer: Any, settings: Settings, wanted: int, processes: Processes
-) -> Sequence[Example]:
-    """The seed differs from `convert`'s. One process samples for all, since rounding could make two differ."""
-    count = min(wanted or MOST_SAMPLED_WINDOWS, MOST_SAMPLED_WINDOWS) + settings.eval_windows
-    sample = partial(sample_windows, model, tokenizer, count, settings.length or 0, settings.seed + 1)
-    return whole_windows(processes.from_main(sample))
-
-
-def check_length(text: Packed) -> None:
-    check_enough(sum(int(example.real.sum()) for example in islice(text, FEWEST_TOKENS)))  # each has one at least
-
-
-def set_routing(
-    model: MoDForCausalLM, config: MoDConfig, batches: Batches | None, processes: Processes, folder: Path
-) -> None:
-    """Put the model at the budget to train for. If it has no calibration, it gets that on `batches` now.
-
-    Without them, the table gets only its shape: a checkpoint is about to fill it.
-    """
-    calibrated, table = model.config.is_calibrated, model.model.budget_table
-    for name in ("budgets", "budget", "capacity", "hold_budget"):
+def set_budgets(model: MoDForCausalLM, config: MoDConfig, missing: list[bool], seed: int) -> None:
+    """Put the model at the budgets to train for, and give it fresh routers of the kinds that are `missing`."""
+    for name in ("budget", "prompt_budget", "capacity", "hold_budget"):
         setattr(model.config, name, getattr(config, name))
-    if calibrated or not config.is_calibrated:  # the latter is a dense model from scratch
-        return
-    if batches is None:
-        table.capacities, table.thresholds = torch.zeros(2, len(config.budgets), len(config.routed_units())).unbind()
-        table.to(processes.device)
-        return
-    if processes.main:
-        windows = batches.windows(-(-default_tokens(config) // batches.length))
-        calibrate(model, windows, folder, batches.seed)
-    tables = processes.from_main(lambda: (table.capacities.cpu(), table.thresholds.cpu()))
-    table.capacities, table.thresholds = (tensor.to(processes.device) for tensor in tables)
-    broadcast([parameter.data for parameter in model.model.routes.parameters()])
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        for prompt in missing:
+            model.model.add_routing(prompt)
+    model.requires_grad_(False)
+
+
+def calibration_windows(config: MoDConfig, settings: Settings) -> int:
+    return math.ceil(default_tokens(config) / (settings.length or 1))
+
+
+def calibrate_set(
+    model: MoDForCausalLM, prompt: bool, samples: Samples, seed: int, processes: Processes, folder: Path
+) -> None:
+    """The main process does it for all."""
+    parts = model.model.routing(prompt)
+
+    def fitted() -> list[dict[str, Tensor]]:
+        calibrate(model, samples, folder, seed, prompt=prompt)
+        return [{name: tensor.cpu() for name, tensor in part.state_dict().items()} for part in parts]
+
+    for part, state in zip(parts, processes.from_main(fitted), strict=True):
+        part.load_state_dict(state)

@@ -116,5 +116,9 @@ class Processes:
         """What the main process alone works out, in every process."""
         return broadcast_object_list([compute() if self.main else None])[0]
 
+    def agreed(self, opinion: bool) -> bool:
+        """The main process's, since rounding could make two differ."""
+        return self.from_main(lambda: opinion)
+
     def add_up(self, tensor: Tensor) -> Tensor:
         return self.accelerator.reduce(tensor, "sum")

@@ -24,6 +24,8 @@ def saved_facts(folder: RunFolder, resume: bool) -> dict[str, Any] | None:
             f"{folder.path} holds an unfinished run, at step {facts['step']}. "
             "Add --resume to go on with it, or remove that folder to start again."
         )
+    if facts is not None:  # the default share depends on the run's length, and a run of release 0.1 had none
+        facts["chosen"]["mix"] = facts["settings"].setdefault("mix", 0.0 if facts["settings"]["data"] else None)
     return facts
 
 

@@ -20,20 +20,19 @@ from hf_mod.finetune.student import Student
 
 
 @torch.no_grad()
-def backbone_tensors(student: Student, source: Name, settings: Settings) -> Iterator[tuple[str, Tensor]]:
-    """A frozen backbone is copied from the `source` bit for bit. A trained one keeps the dtype that it was held in.
+def backbone_tensors(student: Student, source: Name, settings: Settings, trained: bool) -> Iterator[tuple[str, Tensor]]:
+    """A `trained` backbone keeps the dtype that it was held in. Any other is copied from the `source` bit for bit.
 
     Under sharding, every process must take all of them.
     """
-    routing = "model.routes.", "model.budget_table."
-    if settings.train == "all":
-        yield from ((name, whole(p)) for name, p in student.model.named_parameters() if not name.startswith(routing))
+    if trained and settings.train == "all":
+        yield from ((name, whole(p)) for name, p in student.model.named_parameters() if not student.is_routing(name))
         return
-    dtype = DTYPES.get(settings.dtype or "") if settings.train == "lora" else None
+    dtype = DTYPES.get(settings.dtype or "") if trained else None
     for name, tensor in stored_tensors(str(source)):
-        if name in student.adapted:
+        if trained and name in student.adapted:
             tensor = tensor.float() + student.adapted[name].get_delta_weight("default").cpu()
-        if not name.startswith(routing):
+        if not student.is_routing(name):
             yield name, tensor.to(dtype or tensor.dtype)
 
 
@@ -46,7 +45,7 @@ def write_adapter(folder: Path, student: Student, base: Name) -> None:
     replace(
         student.lora,
         base_model_name_or_path=os.path.abspath(base) if os.path.exists(base) else str(base),
-        modules_to_save=sorted({"budget_table", *(name.split(".")[3] for name in routing if ".routes." in name)}),
+        modules_to_save=sorted({name.split(".")[3 if "routes." in name else 1] for name in routing}),
         inference_mode=True,
     ).save_pretrained(folder)
     shutil.copymode(folder / "adapter_config.json", weights)  # safetensors writes for the owner alone

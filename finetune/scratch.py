@@ -50,6 +50,10 @@ def with_defaults(settings: Settings, config: MoDConfig) -> Settings:
         raise MoDError("A model from scratch has no dense original to imitate. Use --lm-weight 1, or add --reference.")
     if untaught and settings.data is None and settings.reference is None:
         raise MoDError("A model from scratch has no dense original to sample text from. Add --data.")
+    if untaught and settings.prompt_budget is not None:
+        raise MoDError("A prompt's routers imitate a dense original, and a model from scratch has none.")
+    if untaught and settings.mix:
+        raise MoDError("A model from scratch has no dense original to write varied text. Leave out --mix.")
     if settings.lm_weight is None:
         settings = replace(settings, lm_weight=float(untaught))
     if not settings.from_scratch:

@@ -21,7 +21,7 @@ STEPS = 160
 ROUTING_RATE, WARM_UP = 2.5e-4, 8
 SCRATCH_WARM_UP = 200
 BACKBONE_RATES = {"lora": 3e-4, "all": 1e-5}
-BUDGET_RANGE = 0.5, 0.9
+BUDGET_RANGE, PROMPT_RANGE = (0.5, 0.9), (0.4, 0.75)
 LORA = {"lora_rank": 16, "routers_first": 0.25, "adapter": False}
 PRECISIONS = "no", "bf16", "fp16"
 
@@ -66,6 +66,11 @@ def _loss_weight(flag: str, value: float) -> None:
         raise MoDError(f"{flag} must be from 0 (distillation alone) to 1, not {value}.")
 
 
+def _share(flag: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise MoDError(f"{flag} is a share, from 0 to 1, not {value}.")
+
+
 def _share_of_run(flag: str, value: float) -> None:
     if not 0 <= value < 1:
         raise MoDError(f"{flag} is a share of the run, from 0 to under 1, not {value}.")
@@ -92,6 +97,9 @@ class Settings:
     loss_on: str = _setting(
         "In chats and completions, predict the answers, or all.", "answers", check=_one_of(*LOSS_ON), fixed=True
     )
+    mix: float | None = _setting(
+        "The share of varied text in training; 0 for none.", usual="as for convert", check=_share, fixed=True
+    )
     length: int | None = _setting(fixed=True)
     max_tokens: int | None = _setting(
         "The most tokens to read.", usual="50M, or what --steps needs", check=_at_least(FEWEST_TOKENS), fixed=True
@@ -115,8 +123,14 @@ class Settings:
     adapter: bool | None = _setting("Save LoRA and routing as a PEFT adapter, not merged.")
 
     budget: float | None = _setting("The main budget to train for.", usual="the model's", fixed=True)
+    prompt_budget: float | None = _setting(
+        "Train the prompt's routers for this budget, on the answers.", check=_share, fixed=True
+    )
     budget_range: list[float] | None = _setting(
-        "Train at these too.", usual="{} {}".format(*BUDGET_RANGE), check=_two_budgets, fixed=True
+        "Train at these too.",
+        usual="{} {}; for prompts {} {}".format(*BUDGET_RANGE, *PROMPT_RANGE),
+        check=_two_budgets,
+        fixed=True,
     )
     hold_budget: bool | None = _setting()
     capacity: list[float] | None = _setting(fixed=True)
@@ -147,6 +161,11 @@ class Settings:
     save_every: int = _setting("Steps between checkpoints; 0 for none.", 100, check=_at_least(0))
     eval_every: int = _setting("Steps between evaluations; 0 for none.", 100, check=_at_least(0))
     eval_windows: int = _setting("Windows to hold out.", 4, check=_at_least(1), fixed=True)
+    keep: str | None = _setting(
+        "The weights to hand back: the best on the held-out text, or the last.",
+        usual="best",
+        check=_one_of("best", "last"),
+    )
     log_with: list[str] | None = _setting("An Accelerate tracker, such as tensorboard.")
 
     @property
@@ -160,6 +179,13 @@ class Settings:
         if self.capacity is not None:
             return {"budget": None, "capacity": self.capacity[0] if len(self.capacity) == 1 else self.capacity}
         return {} if self.budget is None else {"budget": self.budget}
+
+    @property
+    def prompts(self) -> tuple[bool, ...]:
+        """For each set of routers to train, whether it is the prompt's."""
+        if self.prompt_budget is None:
+            return (False,)
+        return (True,) if self.budget in (None, 1) else (False, True)
 
     def has_original(self, config: "MoDConfig") -> bool:
         """Whether the model was made from a dense one, and not from scratch in this run or an earlier one."""
@@ -195,7 +221,7 @@ def resolve(chosen: Mapping[str, Any]) -> Settings:
     if settings.from_scratch:  # its rates depend on the width
         defaults |= {"backbone_rate": None, "warm_up": SCRATCH_WARM_UP}
     else:
-        defaults |= {"learning_rate": ROUTING_RATE, "warm_up": WARM_UP}
+        defaults |= {"learning_rate": ROUTING_RATE, "warm_up": WARM_UP, "keep": "best"}
     # `accelerate launch` passes on these two settings of its own.
     defaults["accumulate"] = int(os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", 1))
     launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
@@ -215,4 +241,8 @@ def _check_start(settings: Settings) -> None:
         raise MoDError("--from-scratch needs --data: a fresh model has no text of its own to sample.")
     elif settings.train not in (None, "all"):
         raise MoDError(f"--from-scratch trains all of the weights. Leave out --train {settings.train}.")
+    elif settings.keep == "best":
+        raise MoDError("--from-scratch hands back its last weights. Leave out --keep best.")
+    elif settings.prompt_budget is not None:
+        raise MoDError("A prompt's routers imitate a dense original. Leave out --prompt-budget with --from-scratch.")
     check_routing_names(settings.routing or {})

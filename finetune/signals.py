@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as a request to stop after the step."""
+"""Ctrl-C, SIGTERM and SIGHUP as a request to stop after the step."""
 
 import signal
 import threading
@@ -19,8 +19,11 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
         if number == signal.SIGINT and times[-1] - times[0] > ECHO:
             raise KeyboardInterrupt
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, notice) for number in numbers}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # `nohup` asks to go on
+        numbers.append(signal.SIGHUP)
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, notice) for number in numbers if in_main_thread}
     try:
         yield lambda: bool(times)
     finally:

@@ -1,15 +1,16 @@
-"""What an unfinished run keeps beside its output: metrics, and the last checkpoint of what is being trained."""
+"""What an unfinished run keeps beside its output: metrics, its last checkpoint, and the weights to choose from."""
 
+import filecmp
 import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -19,8 +20,9 @@ from hf_mod.checkpoint.stored import read_tensors
 from hf_mod.checkpoint.writing import shards
 from hf_mod.model.errors import MoDError
 
-STATE_VERSION = 1
-FACTS, REQUEST = "state.json", "request.json"
+STATE_VERSION = 2
+FACTS, REQUEST, LOCK = "state.json", "request.json", "lock"
+LOCK_SECONDS = 1.0
 
 
 class ResumeError(MoDError):
@@ -31,7 +33,7 @@ class RunFolder:
     """OUT.training. A checkpoint in it is a folder `step-N`, which gets that name only once all of it is on disk."""
 
     def __init__(self, out: Path) -> None:
-        self.path = out.with_name(f"{out.name}.training")
+        self.out, self.path = out, out.with_name(f"{out.name}.training")
         self.metrics, self.logs = self.path / "metrics.jsonl", self.path / "logs"
 
     def checkpoints(self) -> list[Path]:
@@ -47,21 +49,39 @@ class RunFolder:
             and (self.path.is_file() or any(self.path.iterdir()))
         )
 
+    def _locked(self) -> AbstractContextManager[Any]:
+        try:  # the wait is for this launch's other processes, which look at the same time
+            return FileLock(self.path / LOCK).acquire(timeout=LOCK_SECONDS)
+        except Timeout:
+            raise MoDError(
+                f"Another run is at work in {self.path}. Wait for it, stop it, or choose another output."
+            ) from None
+
+    def check_idle(self) -> None:
+        """A killed run's lock dies with it, so only a live one fails this."""
+        if (self.path / LOCK).is_file():
+            with self._locked():
+                pass
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Make the folder, and keep other runs out of it. If no checkpoint comes of the run, nothing is left."""
         self.path.mkdir(parents=True, exist_ok=True)
         self.metrics.touch()
-        try:
-            lock = FileLock(self.path / "lock").acquire(blocking=False)
-        except Timeout:
-            raise MoDError(f"Another run is at work in {self.path}. Stop it, or choose another output.") from None
+        lock = self._locked()
         try:
             with lock:
+                if not self.checkpoints():
+                    self._remove_weights()
                 yield
         finally:
             if not self.checkpoints():
                 self.remove()
+
+    def is_written(self) -> bool:
+        """Whether the output is this run's. A kill after it was written leaves both."""
+        copy = self.out / self.metrics.name
+        return self.metrics.is_file() and copy.is_file() and filecmp.cmp(self.metrics, copy, shallow=False)
 
     def note_request(self, chosen: dict[str, Any]) -> None:
         """For a run that is killed before its first checkpoint."""
@@ -123,5 +143,38 @@ class RunFolder:
     def _damaged(self) -> MoDError:
         return ResumeError(f"The checkpoint {self.checkpoints()[-1]} is damaged. Restore it, or remove {self.path}.")
 
+    def keep(self, name: str, facts: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Put weights aside, in place of any of that name."""
+        partial = self.path / "partial.safetensors"
+        save_file({key: tensor.cpu().contiguous() for key, tensor in tensors}, partial, {"facts": json.dumps(facts)})
+        flush(partial)
+        partial.replace(self.path / f"{name}.safetensors")
+
+    def kept_facts(self, name: str) -> dict[str, Any] | None:
+        if not (file := self.path / f"{name}.safetensors").exists():
+            return None
+        try:
+            with safe_open(file, "pt") as stored:
+                return json.loads(stored.metadata()["facts"])
+        except SafetensorError as error:
+            raise ResumeError(f"{file} is damaged. Restore it, or remove it to go on without those weights.") from error
+
+    def kept(self, name: str) -> Iterator[tuple[str, Tensor]]:
+        return read_tensors(self.path / f"{name}.safetensors")
+
+    def _remove_weights(self) -> None:
+        partial = self.path / "partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        for folder in self.checkpoints():
+            shutil.rmtree(folder.rename(partial))
+        for file in self.path.glob("*.safetensors"):
+            file.unlink()
+
     def remove(self) -> None:
+        """The metrics go last: if this is cut short, they show the next run whose folder it is."""
+        with suppress(OSError):
+            self._remove_weights()
+            shutil.rmtree(self.logs, ignore_errors=True)
+            for file in sorted(self.path.iterdir(), key=lambda file: file == self.metrics):
+                file.unlink()
         shutil.rmtree(self.path, ignore_errors=True)

@@ -30,7 +30,8 @@ class Student(nn.Module):
         self.adapted: dict[str, Any] = {}  # PEFT's layers, by the name of the weight that each adapts
         if settings.train == "lora":
             self._add_lora(settings)
-        model.model.routes.requires_grad_(True)
+        for prompt in (False, True):
+            model.model.routing(prompt)[0].requires_grad_(prompt in settings.prompts)
         model.model.costs.as_saved = True
         self.training = model.training
         if settings.gradient_checkpointing:
@@ -69,7 +70,11 @@ class Student(nn.Module):
             self.teacher.eval()
 
     def backbone_parameters(self) -> dict[str, nn.Parameter]:
-        return {n: p for n, p in self.model.named_parameters() if p.requires_grad and not n.startswith("model.routes.")}
+        return {n: p for n, p in self.model.named_parameters() if p.requires_grad and not self.is_routing(n)}
+
+    def is_routing(self, name: str) -> bool:
+        """Whether the model's tensor of this name is one that conversion adds."""
+        return name.startswith(tuple(f"model.{part}." for part in self.model.model.routing_modules()))
 
     @contextmanager
     def dense(self) -> Iterator[MoDForCausalLM]:

@@ -1,17 +1,17 @@
 """A fine-tuning run from end to end: check the request, train or go on training, recalibrate, and save."""
 
+import os
 import shutil
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
 
 from hf_mod.checkpoint.devices import pick_device, pick_dtype
@@ -21,11 +21,13 @@ from hf_mod.checkpoint.recipe import Step, record
 from hf_mod.checkpoint.staging import check_free, flush, staged
 from hf_mod.checkpoint.text import check_text, find_tokenizer, load_examples, load_tokenizer
 from hf_mod.checkpoint.writing import routing_state, write_checkpoint
-from hf_mod.convert.thresholds import recalibrate
 from hf_mod.data import TOKEN_LIMIT, Packed
-from hf_mod.finetune import engines, preparing, resuming
-from hf_mod.finetune.batches import Batches, whole_windows
+from hf_mod.data.samples import Samples
+from hf_mod.finetune import engines, preparing, resuming, texts
+from hf_mod.finetune.batches import Batches
 from hf_mod.finetune.choices import gather
+from hf_mod.finetune.interim import recalibrate, regrid
+from hf_mod.finetune.keeping import Keeper, Weights
 from hf_mod.finetune.loop import Loop, planned_steps
 from hf_mod.finetune.metrics import PLOT, Metrics, plot
 from hf_mod.finetune.processes import Processes
@@ -36,6 +38,7 @@ from hf_mod.finetune.student import Student
 from hf_mod.hub.upload import destination, retry_advice, upload
 from hf_mod.model.choice import check_engine
 from hf_mod.model.errors import MoDError
+from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model_cards import write_card
 from hf_mod.model_cards.inheritance import Parent
 from hf_mod.progress import note
@@ -58,10 +61,11 @@ def finetune(
 ) -> None:
     """Train a converted model to imitate the dense one within its budget, or a fresh one from scratch, and save it.
 
-    Ctrl-C and SIGTERM save the run in `OUT.training`, and then raise `KeyboardInterrupt`.
+    The result has the weights that did best on held-out text, which may be the starting ones. It says so then.
+    Ctrl-C, SIGTERM and SIGHUP save the run in `OUT.training`, and then raise `KeyboardInterrupt`.
 
     Args:
-        model: The folder or Hub id of a converted model. One that is not calibrated is calibrated first. With
+        model: The folder or Hub id of a converted model. Routers that it lacks are calibrated first. With
             `from_scratch=True`, any supported model's: only its config and tokenizer are read.
         out: A new folder for the result.
         recipe: A YAML file of settings.
@@ -74,12 +78,38 @@ def finetune(
         settings: The command's other options, such as `data="notes.txt", train="lora", steps=500`. They override
             the recipe. None leaves a setting as it is.
     """
-    out = Path(out)
-    check_free(out)
+    if not isinstance(model, str | os.PathLike):
+        raise MoDError("finetune takes a model's folder or Hub id, and changes no model in memory. Save it first.")
+    out, folder = Path(out), RunFolder(Path(out))
+    folder.check_idle()
+    written = resume and folder.is_written()
+    if not written:
+        _check_free(out, folder)
     repository = destination(push_to_hub, private, revision)
-    run = _Run(model, out, gather(recipe, settings), resume, engine)
-    if repository is not None and run.settings.adapter:
-        raise MoDError("--push-to-hub takes whole checkpoints. Leave out --adapter, or use `hf upload` afterwards.")
+    if written:
+        note(f"The run had already written {out}.")
+        main = os.environ.get("RANK", "0") == "0"
+    else:
+        run = _Run(model, out, gather(recipe, settings), resume, engine)
+        if repository is not None and run.settings.adapter:
+            raise MoDError("--push-to-hub takes whole checkpoints. Leave out --adapter, or use `hf upload` afterwards.")
+        main = _train(run, repository)
+    if main and written:
+        _tidy(out, folder)
+    if main and repository is not None:
+        upload(out, repository, retry_advice(out, repository))
+
+
+def _check_free(out: Path, folder: RunFolder) -> None:
+    if folder.is_written():
+        raise MoDError(
+            f"{out} already exists: a run finished it. Add --resume to remove what it left in {folder.path}."
+        )
+    check_free(out)
+
+
+def _train(run: "_Run", repository: Any) -> bool:
+    """Returns whether this is the main process."""
     processes = Processes(run.settings, str(run.folder.logs))
     with ExitStack() as stack:
         stack.callback(processes.release)
@@ -88,19 +118,23 @@ def finetune(
                 repository.open()
             stack.enter_context(run.folder.claimed())
         stack.enter_context(_with_advice(run.folder, processes.main))
-        loop = run.start(processes)
-        if not loop.run(Metrics(run.folder.metrics, processes, run.settings, loop.step), partial(run.save, loop)):
+        loop, keeper = run.start(processes)
+        metrics = Metrics(run.folder.metrics, processes, run.settings, loop.step)
+        if not loop.run(metrics, partial(run.save, loop), keeper and keeper.note):
             raise KeyboardInterrupt
         if not processes.sharded:  # the main process does the rest alone
             processes.accelerator.end_training()
         if processes.main or processes.sharded:
-            run.finish(loop)
+            run.finish(loop, keeper)
         if processes.main:
-            for path in (*out.rglob("*"), out, out.absolute().parent):  # before the only other copy goes
-                flush(path)
-            run.folder.remove()
-    if processes.main and repository is not None:
-        upload(out, repository, retry_advice(out, repository))
+            _tidy(run.out, run.folder)
+    return processes.main
+
+
+def _tidy(out: Path, folder: RunFolder) -> None:
+    for path in (*out.rglob("*"), out, out.absolute().parent):  # before the only other copy goes
+        flush(path)
+    folder.remove()
 
 
 @contextmanager
@@ -109,7 +143,7 @@ def _with_advice(folder: RunFolder, main: bool) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        saved = folder.checkpoints()
+        saved = folder.checkpoints() if folder.is_written() or not os.path.lexists(folder.out) else []
         advice = f" Step {saved[-1].name[5:]} is saved in {folder.path}: add --resume to go on." if saved else ""
         if isinstance(error, OSError | SafetensorError):
             raise MoDError(f"The run in {folder.path} had to stop: {error}.{advice}") from error
@@ -137,18 +171,23 @@ class _Run:
         check_text(settings.data, settings.column)
         if settings.data is None and (settings.packing, settings.loss_on) != (Settings.packing, Settings.loss_on):
             raise MoDError("--packing and --loss-on have no effect without --data.")
+        if settings.data is None and settings.mix not in (None, 1):
+            raise MoDError("--mix has no effect without --data: all of the text is then varied.")
+        self.missing = preparing.missing_sets(model, self.settings)
+        self.sampled: Samples | None = None
         self.dense = find_dense(None if settings.from_scratch else model, self.config, settings.reference)
         self.tokenizer = find_tokenizer(model)
         self.facts: dict[str, Any] = {}
         if self.saved:
             resuming.check_same_settings(self.saved, self.settings)
 
-    def start(self, processes: Processes) -> Loop:
+    def start(self, processes: Processes) -> tuple[Loop, Keeper | None]:
+        """A run from scratch has no weights to choose from."""
         settings, saved, text = self.settings, self.saved, None
         if processes.main:
             self.folder.note_request(self.chosen)
         if processes.sharded:
-            preparing.check_shardable(self.model, settings)
+            preparing.check_shardable(settings, self.missing)
             engines.insist_on_plain(self.engine, "sharded weights")
         windows = (planned_steps(self.config, settings, processes) or 0) * processes.windows_per_step
         limit = settings.max_tokens or max(TOKEN_LIMIT, windows * (settings.length or 0))
@@ -157,31 +196,51 @@ class _Run:
             tokenizer = load_tokenizer(self.model, self.tokenizer)
             shape = settings.length or 0, settings.packing, settings.loss_on
             text = load_examples(settings.data, settings.column, tokenizer, self.config, *shape, limit)
-            preparing.check_length(text)
+            texts.check_length(text)
         identity = {"windows_per_step": processes.windows_per_step, "data": text and text.fingerprint()}
         identity |= processes.from_main(self._fingerprints)
         if saved:
             resuming.check_same(saved, identity)
 
+        settings = replace(settings, mix=texts.resolve_mix(settings, self.config, windows))
         routed, teacher, self.settings = preparing.load_models(self.model, self.config, self.dense, settings, processes)
         engines.use(self.engine, routed, teacher, self.settings)
-        examples: Any = text
-        if text is None and saved:
-            examples = whole_windows(next(tensor for name, tensor in self.folder.tensors() if name == "sampled"))
-        elif text is None:
-            examples = preparing.sampled_text(teacher or routed, self.tokenizer, settings, windows, processes)
-        batches = Batches(examples, settings.eval_windows, settings.seed)
-        if text is not None and processes.main and windows > 2 * len(text):
-            note(f"The run goes through its text {windows / len(text):.0f} times. More text would teach it more.")
-        preparing.set_routing(routed, self.config, None if saved else batches, processes, self.folder.path)
+        batches = self._batches(text, teacher or routed, windows, processes)
+        preparing.set_budgets(routed, self.config, self.missing, settings.seed)
+        for prompt in () if saved else self.missing:  # or else the checkpoint is about to fill them
+            samples = batches.spread(preparing.calibration_windows(self.config, settings), prompt, mixed=True)
+            preparing.calibrate_set(routed, prompt, samples, settings.seed, processes, self.folder.path)
         loop = Loop(Student(routed, teacher, self.settings), batches, self.settings, processes)
-        if saved:
-            loop.restore(saved, self.folder.tensors())
         self.facts = {"chosen": self.chosen, "settings": asdict(self.settings), "identity": identity}
         before = saved["before"] if saved else None if settings.from_scratch else loop.evaluate(processes.main)
         self.facts |= {"token_limit": limit, "before": before}
+        keeper = None if before is None else Keeper(loop, self.folder, before)
+        if keeper is not None and not (saved and self.missing):  # the model is still as the run found it
+            keeper.note_start()
+        if saved:
+            loop.restore(saved, self.folder.tensors())
         self.started -= loop.seconds
-        return loop
+        return loop, keeper
+
+    def _batches(self, text: Packed | None, writer: MoDForCausalLM, windows: int, processes: Processes) -> Batches:
+        settings = self.settings
+        arranged = partial(Batches, held_out=settings.eval_windows, seed=settings.seed, prompts=settings.prompts)
+        if text is not None and True in settings.prompts:
+            texts.check_prompts(arranged(text).checked, self.config.prompt_tail)
+        if self.saved:
+            self.sampled = texts.saved_samples(self.folder.tensors())
+        else:
+            to_calibrate = preparing.calibration_windows(self.config, settings) if self.missing else 0
+            self.sampled = texts.write_samples(writer, self.tokenizer, settings, windows, to_calibrate, processes)
+        if text is None:
+            assert self.sampled is not None
+            if True in settings.prompts:
+                texts.check_prompts(self.sampled, self.config.prompt_tail)
+            return arranged(self.sampled)
+        mix = settings.mix or 0.0
+        if processes.main and (rounds := (1 - mix) * windows / len(text)) > 2:
+            note(f"The run goes through its text {rounds:.0f} times. More text would teach it more.")
+        return arranged(text, varied=self.sampled, mix=mix)
 
     def _fingerprints(self) -> dict[str, Any]:
         model = resuming.model_fingerprint(self.model, weights=not self.settings.from_scratch)
@@ -189,27 +248,40 @@ class _Run:
 
     def save(self, loop: Loop) -> None:
         counts, tensors = loop.state()
-        if not isinstance(loop.batches.text, Packed):
-            tensors = chain(tensors, [("sampled", torch.stack([example.ids for example in loop.batches.text]))])
+        tensors = chain(tensors, texts.as_tensors(self.sampled))
         if loop.processes.main:
             self.folder.save(loop.step, self.facts | counts, tensors)
         elif loop.processes.sharded:
             deque(tensors, 0)
         loop.processes.accelerator.wait_for_everyone()  # a launcher kills the rest when one process ends
 
-    def finish(self, loop: Loop) -> None:
-        """Set the thresholds again, measure, and write `out`."""
-        settings, student, processes, model = self.settings, loop.student, loop.processes, loop.student.model
-        student.learning(False)
+    def _settle(self, loop: Loop) -> dict[str, Any]:
+        """Set the thresholds of the trained routers again, and measure."""
+        decoder, main = loop.student.model.model, loop.processes.main
         count = max(1, max(4096, min(loop.tokens, THRESHOLD_TOKENS)) // loop.batches.length)
-        grid = self.config.budgets if settings.adapter else model.config.budgets  # an adapter has no config of its own
-        if model.config.is_calibrated:
-            recalibrate(model.model, loop.batches.windows(count), loop.steering.targets, grid, processes.main)
-        step = self._describe(loop)
-        model.config.backbone_trained |= settings.train != "routers" and not settings.from_scratch
-        backbone = backbone_tensors(student, self.model, settings)
+        loop.student.learning(False)
+        for prompt in self.settings.prompts:
+            if len(grid := decoder.routing(prompt)[1].budgets(decoder.config)) > 1:  # or else it is a dense model
+                samples = loop.batches.spread(count, prompt)
+                recalibrate(decoder, samples, loop.steering.targets(prompt), grid, main, prompt=prompt)
+        return loop.evaluate(main)
+
+    def finish(self, loop: Loop, keeper: Keeper | None) -> None:
+        """Choose the weights, set their thresholds again, and write `out`."""
+        settings, student, processes, model = self.settings, loop.student, loop.processes, loop.student.model
+        settle = partial(self._settle, loop)
+        kept, remarks = keeper.choose(settle) if keeper else (Weights(loop.step, settle()), [])
+        for remark in remarks if processes.main else ():
+            note(remark)
+        for prompt in settings.prompts if settings.adapter else ():  # it has no config of its own
+            regrid(model.model, self.config.prompt_budgets if prompt else self.config.budgets, prompt)
+        trained = settings.train != "routers" and bool(kept.step or settings.adapter)
+        step = self._describe(loop, kept, trained)
+        step.checks |= {"kept_step": kept.step, "remarks": remarks}
+        model.config.backbone_trained |= trained and not settings.from_scratch
+        backbone = backbone_tensors(student, self.model, settings, trained)
         if not processes.main:
-            deque(backbone if settings.train == "all" else (), 0)
+            deque(backbone if trained and settings.train == "all" else (), 0)
             processes.accelerator.end_training()
             return
         with staged(self.out) as folder:
@@ -219,7 +291,7 @@ class _Run:
                 written = write_checkpoint(
                     folder, backbone, routing_state(model), model.config, model.generation_config
                 )
-                step.checks |= {"identical_tensors": written} if settings.train == "routers" else {}
+                step.checks |= {} if trained else {"identical_tensors": written}
             if processes.sharded:
                 processes.accelerator.end_training()
             if self.tokenizer is not None:
@@ -234,8 +306,8 @@ class _Run:
                 Parent(self.model).copy_card(folder)
             write_card(folder, self.out.name)
 
-    def _describe(self, loop: Loop) -> Step:
-        settings, main = self.settings, loop.processes.main
+    def _describe(self, loop: Loop, kept: Weights, backbone_trained: bool) -> Step:
+        settings = self.settings
         public = {name: value for name, value in asdict(settings).items() if name not in ("data", "device")}
         public |= {"reference": settings.reference and public_name(settings.reference)}
         public |= {"steps": loop.step, "planned_steps": settings.steps, "tokens": loop.tokens, "flops": loop.flops}
@@ -244,10 +316,10 @@ class _Run:
         step.set_data(settings.data)
         original = self.dense
         # Training has changed the weights that served as the teacher, so the result names where they came from.
-        if original is None and settings.train != "routers" and settings.has_original(self.config):
+        if original is None and backbone_trained and settings.has_original(self.config):
             original = self.model if self.config.backbone_trained else self.config.source or self.model
-        step.results = loop.evaluate(main) | {"held_out": bool(loop.batches.held_out)}
+        step.results = kept.figures | {"held_out": bool(loop.batches.held_out)}
         step.results["reference"] = public_name(original) if original else None
-        step.checks["backbone_trained"] = self.config.backbone_trained or settings.train != "routers"
+        step.checks["backbone_trained"] = self.config.backbone_trained or backbone_trained
         step.checks["before"] = None if settings.from_scratch else self.facts["before"]
         return step

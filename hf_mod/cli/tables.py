@@ -124,4 +124,6 @@ def show_last_step(out: str) -> None:
         say(f"All {step.checks['identical_tensors']} backbone tensors are identical to the source's{merged}.")
     if "logit_difference" in step.checks:
         say(f"At budget 1.0 the logits are within {step.checks['logit_difference']:.0e} of the source's.")
+    for remark in step.checks.get("remarks", ()):
+        say(remark)
     say(f"Wrote {out} in {step.seconds:.0f} s.")

@@ -25,7 +25,7 @@ each_mode = pytest.mark.parametrize("train", ["routers", "lora", "all"])
 @pytest.fixture(scope="module")
 def trained(converted, text, tmp_path_factory):
     out = tmp_path_factory.mktemp("trained") / "out"
-    finetune(converted, out, data=text, steps=60, batch_size=2)
+    finetune(converted, out, data=text, steps=60, batch_size=2, mix=0, keep="last")
     return out
 
 
@@ -162,7 +162,7 @@ def test_an_adapter_reloads_to_the_logits_of_the_merged_model(name, text, tmp_pa
 @each_mode
 def test_accumulation_and_checkpointing_match_one_large_batch(train, converted, chats, tmp_path):
     """On packed chats, so that the windows have different numbers of tokens and of targets."""
-    options = {"data": chats, "train": train, "steps": 6, "lm_weight": 0.3, "length": 64}
+    options = {"data": chats, "train": train, "steps": 6, "lm_weight": 0.3, "length": 64, "keep": "last"}
     finetune(converted, tmp_path / "large", batch_size=4, **options)
     finetune(converted, tmp_path / "split", batch_size=2, accumulate=2, gradient_checkpointing=True, **options)
     same_curve(tmp_path / "large", tmp_path / "split")
@@ -263,7 +263,7 @@ def test_a_named_engine_runs_the_teacher_and_the_evaluations(train, run, convert
 )
 def test_a_named_engine_refuses_before_any_text_is_sampled(options, complaint, converted, tmp_path, monkeypatch):
     Witness(monkeypatch, refuses=lambda request: torch.is_autocast_enabled("cpu"))
-    monkeypatch.setattr("hf_mod.finetune.preparing.sample_windows", lambda *_: pytest.fail("The work has started."))
+    monkeypatch.setattr("hf_mod.finetune.texts.varied_samples", lambda *_: pytest.fail("The work has started."))
     with pytest.raises(MoDError, match=complaint):
         finetune(converted, tmp_path / "out", engine="cpu", **options)
     assert not list(tmp_path.iterdir())

@@ -5,7 +5,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 
-from hf_mod.data import Example
+from hf_mod.data.samples import Samples
 from hf_mod.finetune import objective
 from hf_mod.finetune.batches import Totals
 from hf_mod.finetune.settings import resolve
@@ -13,14 +13,14 @@ from hf_mod.finetune.steering import Steering
 from hf_mod.finetune.student import Student
 
 IDS, POSITIONS = tiny.token_ids(3, 100), torch.arange(100).expand(3, -1)
-WINDOWS = Example(IDS, POSITIONS, POSITIONS >= 0, POSITIONS % 4 > 0)
+WINDOWS = Samples(IDS, POSITIONS, POSITIONS >= 0, POSITIONS < 0, POSITIONS % 4 > 0, ("text", "code", "text"))
 TOTALS = Totals(300, 225)
 
 
 def make(name, mix, **settings):
     model = tiny.routed(name, routing_loss_weight=0.0)
     teacher = tiny.routed(name, seed=1, budget=1.0).requires_grad_(False)
-    student, steering = Student(model, teacher, resolve(settings)), Steering(model.model, None)
+    student, steering = Student(model, teacher, resolve(settings)), Steering(model.model, {False: None})
     student.learning()
     steering.prices = [0.0]
     return objective.Objective(student, steering, mix), [p for p in model.parameters() if p.requires_grad]
@@ -32,7 +32,7 @@ def make(name, mix, **settings):
 def test_the_loss_and_its_gradient(name, train, mix, monkeypatch):
     monkeypatch.setattr(objective, "FEWEST_LOGITS", 0)
     loss, parameters = make(name, mix, train=train)
-    losses, asked = loss(WINDOWS, TOTALS, 0), WINDOWS.targets[:, 1:]
+    losses, asked = loss(WINDOWS, TOTALS, 0), WINDOWS.scored[:, 1:]
     ours, theirs = (m(IDS).logits[:, :-1][asked].log_softmax(-1) for m in (loss.student.model, loss.student.teacher))
     kl, lm = F.kl_div(ours, theirs, log_target=True, reduction="batchmean"), F.nll_loss(ours, IDS[:, 1:][asked])
     expected = (1 - mix) * kl + mix * lm

@@ -29,7 +29,7 @@ def check(printed, one, two, start):
 
 
 def test_ddp_with_lora_and_accumulation(converted, chats, tmp_path):
-    options = {"data": chats, "train": "lora", "steps": 8, "eval_every": 4, "length": 64}
+    options = {"data": chats, "train": "lora", "steps": 8, "eval_every": 4, "length": 64, "keep": "last"}
     finetune(converted, tmp_path / "one", batch_size=4, **options)
     printed = launch("ddp.yaml", converted, tmp_path / "two", *flags(options), "--accumulate", 2)
     check(printed, tmp_path / "one", tmp_path / "two", converted)
@@ -41,7 +41,7 @@ def test_ddp_where_a_unit_gets_no_token_on_one_rank(preset, source, text, tmp_pa
     model = convert(source, tmp_path / "start", data=text, preset=preset)
     ran = model(torch.arange(32, 122).view(-1, 3), output_routing=True).routing.decisions[..., 1:].any(2)
     assert (ran.any(1) & ~ran.all(1)).any()
-    options = {"data": text, "train": "all", "lm_weight": 0.5, "steps": 8, "length": 3}
+    options = {"data": text, "train": "all", "lm_weight": 0.5, "steps": 8, "length": 3, "mix": 0, "keep": "last"}
     finetune(tmp_path / "start", tmp_path / "one", batch_size=2, **options)
     printed = fork(tmp_path / "start", tmp_path / "two", *flags(options))
     check(printed, tmp_path / "one", tmp_path / "two", tmp_path / "start")
@@ -59,11 +59,18 @@ def test_a_mixture_of_experts_from_scratch(sharded, units, text, tmp_path):
 
 
 def test_fsdp_with_lora(converted, chats, tmp_path):
-    options = {"data": chats, "train": "lora", "steps": 6, "eval_every": 3, "length": 64}
+    options = {"data": chats, "train": "lora", "steps": 6, "eval_every": 3, "length": 64, "keep": "last"}
     finetune(converted, tmp_path / "one", batch_size=4, **options)
     split = "--accumulate", 2, "--gradient-checkpointing"
     printed = fork(converted, tmp_path / "two", *flags(options), *split, sharded=True)
     check(printed, tmp_path / "one", tmp_path / "two", converted)
+
+
+def test_fsdp_goes_back_to_the_starting_weights(converted, text, tmp_path):
+    options = {"data": text, "train": "all", "steps": 2, "eval_every": 1, "length": 32, "backbone_rate": 0.3, "mix": 0}
+    assert "Nothing was gained" in fork(converted, tmp_path / "out", *flags(options), sharded=True)
+    ours, before = weights(tmp_path / "out"), weights(converted)
+    assert all(torch.equal(ours[name], before[name]) for name in before if "table" not in name)
 
 
 def test_fsdp_trains_everything_from_one_process_s_checkpoint(converted, chats, tmp_path, monkeypatch):
@@ -74,6 +81,7 @@ def test_fsdp_trains_everything_from_one_process_s_checkpoint(converted, chats, 
 
     monkeypatch.setattr(training._Run, "save", keep_first)
     options = {"data": chats, "train": "all", "steps": 6, "save_every": 2, "backbone_rate": 1e-3, "length": 64}
+    options |= {"keep": "last"}
     finetune(converted, tmp_path / "one", batch_size=2, **options)
     printed = fork(converted, tmp_path / "two", "--resume", "--batch-size", 1, sharded=True)
     check(printed, tmp_path / "one", tmp_path / "two", converted)

@@ -18,7 +18,7 @@ from hf_mod.finetune import finetune, state
 from hf_mod.finetune.batches import Batches
 from hf_mod.finetune.objective import Objective
 
-SHORT = {"steps": 8, "length": 32, "save_every": 3}
+SHORT = {"steps": 8, "length": 32, "save_every": 3, "keep": "last"}
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def checkpoints(out):
 
 @pytest.mark.parametrize(
     ("train", "number", "sampled"),
-    [("routers", signal.SIGINT, True), ("lora", signal.SIGTERM, False), ("all", signal.SIGINT, False)],
+    [("routers", signal.SIGINT, True), ("lora", signal.SIGTERM, False), ("all", signal.SIGHUP, False)],
 )
 def test_a_signal_saves_and_resume_matches_an_unbroken_run(
     train, number, sampled, run, converted, text, tmp_path, signal_in_step
@@ -184,6 +184,8 @@ def test_a_damaged_checkpoint_and_a_strangers_folder_are_left_alone(converted, s
 def test_a_run_that_was_killed_before_any_save_starts_again_as_it_was_asked(
     converted, text, unbroken, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr(state, "LOCK_SECONDS", 0)
+
     def copy_and_fail(self, *arguments):
         shutil.copytree(tmp_path / "first.training", tmp_path / "out.training")
         with pytest.raises(MoDError, match="Another run is at work"):
@@ -197,3 +199,57 @@ def test_a_run_that_was_killed_before_any_save_starts_again_as_it_was_asked(
             finetune(converted, tmp_path / "first", data=text, **SHORT)
     finetune(converted, tmp_path / "out", resume=True)
     same_curve(tmp_path / "out", unbroken)
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_live_run_s_folder_is_neither_touched_nor_called_unfinished(resume, converted, text, stopped, monkeypatch):
+    monkeypatch.setattr(state, "LOCK_SECONDS", 0)
+    with state.RunFolder(stopped).claimed(), pytest.raises(MoDError, match="Another run is at work") as error:
+        finetune(converted, stopped, data=text, resume=resume)
+    assert "remove" not in str(error.value)
+    assert checkpoints(stopped) == ["step-4"]
+
+
+def test_a_hangup_is_ignored_under_nohup(converted, text, tmp_path, signal_in_step):
+    signal_in_step(2, signal.SIGHUP)
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        finetune(converted, tmp_path / "out", data=text, **SHORT)
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+    assert len(history(tmp_path / "out")) == 8
+
+
+@pytest.mark.parametrize("left", ["everything", "the metrics"])
+def test_resume_clears_up_after_a_run_that_was_stopped_once_its_result_was_written(
+    left, run, converted, stopped, unbroken, monkeypatch
+):
+    def stop(self):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(state.RunFolder, "remove", stop)
+        assert "--resume" in run("finetune", converted, stopped, "--resume").err
+    if left == "the metrics":
+        shutil.rmtree(f"{stopped}.training/step-8")
+    assert "Add --resume" in run("finetune", converted, stopped).err
+    assert "Wrote" in run("finetune", converted, stopped, "--resume").out
+    assert [file.name for file in stopped.parent.iterdir()] == ["out"]
+    same_result(stopped, unbroken, converted)
+
+
+def test_a_run_is_not_taken_for_finished_because_another_made_its_output(converted, stopped, unbroken):
+    shutil.copytree(unbroken, stopped)
+    with pytest.raises(MoDError, match="already exists"):
+        finetune(converted, stopped, resume=True)
+    assert checkpoints(stopped) == ["step-4"]
+
+
+def test_a_run_leaves_the_caller_s_model_and_random_numbers_alone(source, text, tmp_path):
+    model = convert(source, tmp_path / "copied", calibrate=False)
+    with pytest.raises(MoDError, match="Save it first"):
+        finetune(model, tmp_path / "out", data=text)
+    random_state = torch.get_rng_state()
+    finetune(tmp_path / "copied", tmp_path / "out", data=text, train="lora", budget=0.7, **SHORT)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert model.config.budget == 1
