@@ -8,29 +8,33 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer
 
 from hf_mod import MoDConfig, MoDForCausalLM
-from hf_mod.checkpoint.devices import DTYPES
 from hf_mod.checkpoint.loading import load_model
-from hf_mod.checkpoint.text import load_examples, load_windows, window_length
-from hf_mod.convert.calibration import fit_units
-from hf_mod.convert.sampling import calibration_windows
-from hf_mod.convert.source import attach_routing, cast_weights
+from hf_mod.checkpoint.text import load_examples, load_text, load_tokenizer, window_length
+from hf_mod.convert.allocation import by_damage
+from hf_mod.convert.calibration import Allocation, calibrate
+from hf_mod.convert.mixing import MIX, mixed_samples
+from hf_mod.convert.sampling import default_tokens
+from hf_mod.convert.source import attach_routing
 from hf_mod.convert.stream import Stream
+from hf_mod.convert.workspace import temporary
 from hf_mod.data.samples import Samples
-from hf_mod.evaluate import measure
 from hf_mod.finetune.batches import Batches
 from hf_mod.finetune.choices import gather
 from hf_mod.finetune.loop import Loop
 from hf_mod.finetune.metrics import Metrics
 from hf_mod.finetune.processes import Processes
 from hf_mod.finetune.settings import resolve
+from hf_mod.finetune.steering import default_span
 from hf_mod.finetune.student import Student
+from hf_mod.finetune.texts import write_samples
 from hf_mod.model.flops import Costs
 from hf_mod.model.routers import Affine
 
-BUDGET = 0.75
+BUDGET, PROMPT_BUDGET = 0.75, 0.5
+
+Build = Callable[[Any, Samples], MoDForCausalLM]  # from the dense model and the calibration text
 
 
 class _Overruled(Affine):
@@ -56,38 +60,54 @@ def _never(scores: Tensor) -> Tensor:
     return torch.full_like(scores, -100.0)
 
 
-def _calibrated(model: MoDForCausalLM, windows: Tensor, **rules: Any) -> MoDForCausalLM:
-    """The usual fits, without the thresholds of other budgets."""
-    capacities, own = fit_units(model, windows, None, 0, **rules)
-    assert own is not None
-    table = model.model.budget_table
-    table.capacities = capacities.to(table.capacities)
-    table.thresholds[model.config.budgets.index(BUDGET)] = own.thresholds
+def _calibrated(model: MoDForCausalLM, samples: Samples, allocate: Allocation = by_damage) -> MoDForCausalLM:
+    with temporary(None) as work:
+        calibrate(model, samples, not model.config.has_routes, work, 0, allocate)
     return model
 
 
-def random_routing(dense: Any, windows: Tensor) -> MoDForCausalLM:
+def _without(config: MoDConfig, budget: float, order: Tensor) -> Tensor:
+    """Capacities of 0 for the first units of this order, as many as stay within the saving, and 1 for the others."""
+    costs = Costs(config)
+    left_out = order[_savings(costs)[order].cumsum(0) <= (1 - budget) * costs.dense]
+    return torch.ones(len(order)).index_fill(0, left_out, 0.0)
+
+
+def _savings(costs: Costs) -> Tensor:
+    return torch.tensor([costs.at_capacity(unit, None) - costs.at_capacity(unit, 0.0) for unit in costs.units])
+
+
+def top_layers(dense: Any, samples: Samples) -> MoDForCausalLM:
+    """All of a prompt's tokens skip the top layers, as in SwiftKV (Qiao et al., 2024), and take our bypasses there."""
+
+    def from_the_top(config: MoDConfig, prompt: bool, log_damage: Tensor) -> Tensor:
+        order = torch.arange(len(log_damage)).flip(0)
+        return torch.stack([_without(config, budget, order) for budget in config.prompt_budgets])
+
+    amounts = {"budget": 1.0, "budgets": [1.0], "prompt_budget": PROMPT_BUDGET, "routing_loss_weight": 0.0}
+    model = attach_routing(dense, MoDConfig(text_config=dense.config, **amounts))
+    return _calibrated(model.requires_grad_(False), samples, from_the_top)
+
+
+def random_routing(dense: Any, samples: Samples) -> MoDForCausalLM:
     """Our capacities and bypasses, but the tokens are drawn at random."""
-    return _calibrated(_routed(dense, torch.randn_like), windows)
+    return _calibrated(_routed(dense, torch.randn_like), samples)
 
 
-def static_units(dense: Any, windows: Tensor) -> MoDForCausalLM:
-    """Our bypass in place of the units that do the least damage for each FLOP, as many as stay within the saving."""
+def static_units(dense: Any, samples: Samples) -> MoDForCausalLM:
+    """Our bypass in place of the units that do the least damage for each FLOP."""
 
-    def all_or_nothing(config: MoDConfig, log_damage: Tensor) -> Tensor:
-        costs = Costs(config)
-        saved = torch.tensor([costs.at_capacity(unit, None) - costs.at_capacity(unit, 0.0) for unit in costs.units])
-        order = (log_damage.exp().mean(1) / saved).argsort()
-        replaced = order[saved[order].cumsum(0) <= (1 - BUDGET) * costs.dense]
-        return torch.ones(len(config.budgets), len(saved)).index_fill(1, replaced, 0.0)
+    def all_or_nothing(config: MoDConfig, prompt: bool, log_damage: Tensor) -> Tensor:
+        order = (log_damage.exp().mean(1) / _savings(Costs(config))).argsort()
+        return _without(config, BUDGET, order).repeat(len(config.budgets), 1)
 
-    return _calibrated(_routed(dense, _never), windows, allocate=all_or_nothing, place=lambda *_: 0.0)
+    return _calibrated(_routed(dense, _never), samples, all_or_nothing)
 
 
 @torch.no_grad()
-def static_blocks(dense: Any, windows: Tensor) -> MoDForCausalLM:
+def static_blocks(dense: Any, samples: Samples) -> MoDForCausalLM:
     """ShortGPT's rule (Men et al., 2024): drop the blocks whose output is most like their input, by mean cosine."""
-    stream, likeness = Stream(_routed(dense, _never).model, windows), []
+    stream, likeness = Stream(_routed(dense, _never).model, samples), []
     units = stream.units()
     for halves in zip(units[::2], units[1::2], strict=True):
         before = stream.x.clone()
@@ -100,28 +120,31 @@ def static_blocks(dense: Any, windows: Tensor) -> MoDForCausalLM:
     return _routed(dense, _never, budget=lowest, **routing)
 
 
-def run_control(
-    build: Callable[[Any, Tensor], MoDForCausalLM], name: str, train: Path, test: Path, /, **options: Any
-) -> dict[str, Any]:
-    """The figures after training with `finetune`'s options."""
+def calibrated_control(build: Build, name: str, text: Path) -> tuple[MoDForCausalLM, Any]:
+    """The control and its tokenizer. It gets the text that `convert` would make."""
     torch.manual_seed(0)
-    tokenizer, dense = AutoTokenizer.from_pretrained(name), load_model(name, None, "float32")
-    config = MoDConfig(text_config=dense.config)
-    length, settings = window_length(config), replace(resolve(gather(None, options)), save_every=0, eval_every=0)
-    text = load_windows(train, None, tokenizer, config, length)
-    model = build(dense, calibration_windows(attach_routing(dense, config), text, None, None, 0)[0])
+    tokenizer, dense = load_tokenizer(name), load_model(name, None, "float32")
+    writer = attach_routing(dense, MoDConfig(text_config=dense.config))
+    tokens, length = default_tokens(writer.config), window_length(writer.config)
+    own = load_text(text, None, tokenizer, writer.config, sample=tokens)
+    return build(dense, mixed_samples(writer, tokenizer, own, tokens, length, 0)[0]), tokenizer
 
-    for part in (model.model.backbone, model.lm_head):
-        cast_weights(part, DTYPES[settings.dtype or "float32"])
-    examples = load_examples(train, None, tokenizer, config, length, settings.packing, settings.loss_on)
+
+def train_control(model: MoDForCausalLM, tokenizer: Any, text: Path, **options: Any) -> None:
+    """With `finetune`'s options, and its windows in its order."""
+    config, length = model.config, window_length(model.config)
+    settings = replace(resolve(gather(None, options)), data=[str(text)], length=length, mix=MIX)
+    settings = replace(settings, save_every=0, eval_every=0)
+    if not config.has_routes:
+        settings = replace(settings, prompt_budget=config.prompt_budget, budget_range=default_span(config, True))
+    examples = load_examples(text, None, tokenizer, config, length, settings.packing, settings.loss_on)
     with tempfile.TemporaryDirectory() as folder:
-        processes, student = Processes(settings, folder), Student(model, None, settings)
-        loop = Loop(student, Batches(examples, settings.eval_windows, settings.seed), settings, processes)
+        processes = Processes(settings, folder)
+        varied = write_samples(model, tokenizer, settings, settings.steps or 0, 0, processes)
+        batches = Batches(examples, settings.eval_windows, settings.seed, settings.prompts, varied, MIX)
+        student = Student(model, None, settings)
+        loop = Loop(student, batches, settings, processes)
         loop.steering.moves.requires_grad_(False)
         if not loop.run(Metrics(Path(folder, "metrics.jsonl"), processes, settings, 0), lambda: None):
             raise KeyboardInterrupt
     student.learning(False)
-    cast_weights(model, torch.float32)
-    original = load_model(name, None, "float32")
-    windows = Samples.plain(load_windows(test, None, tokenizer, config, length).evenly(32))
-    return measure(model, windows.without_prompts(), original)

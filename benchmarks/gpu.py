@@ -34,7 +34,7 @@ def prefill(model: Any, ids: torch.Tensor, **options: Any) -> float:
 
 
 def decode(model: Any, ids: torch.Tensor, **options: Any) -> float:
-    """A step of `generate`, from the first token's logits to the last's on the GPU's clock, the host's share included."""
+    """A step of `generate`, from the first token's logits to the last's on the GPU's clock, with the host's share."""
     moments = []
 
     def note(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

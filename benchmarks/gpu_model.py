@@ -55,7 +55,7 @@ def build() -> tuple[Any, Any]:
 
 
 def _by_depth(decoder: Any, hundredths: str, budget: float) -> list[float]:
-    """Each layer takes those at its depth. MLPs weigh more in this shape, so a factor on the odds restores the budget."""
+    """Each layer takes those at its depth. MLPs weigh more here, so a factor on the odds restores the budget."""
     real, depth = [int(share) / 100 for share in hundredths.split()], decoder.config.num_hidden_layers
     layers = [int((unit.layer + 0.5) * len(real) / 2 / depth) for unit in decoder.costs.units]
     shares = [real[2 * layer + (not unit.attends)] for layer, unit in zip(layers, decoder.costs.units, strict=True)]

@@ -26,7 +26,8 @@ from hf_mod.model.trace import Trace
 
 
 class Setting(NamedTuple):
-    """`mode` is "prompt", "every" (token), or "cut": the dense model, on as much of the prompt as the budget buys."""
+    """`mode` is "prompt" or "every" (token). "own" is every token at the budget that a control was built for, and "cut"
+    is the dense model on as much of the prompt as the budget buys."""
 
     mode: str
     budget: float
@@ -74,7 +75,8 @@ class Scorer:
             samples, realised = _cut_short(dense, samples, setting.budget)
             return measure(dense, samples, reference) | {"realised": realised}
         prompts = setting.mode == "prompt"
-        model.set_budget(1.0 if prompts else setting.budget)
+        if setting.mode != "own":
+            model.set_budget(1.0 if prompts else setting.budget)
         model.set_prompt_budget(setting.budget if prompts else None)
         figures = measure(
             model, samples if prompts or "quote" in samples.kinds else samples.without_prompts(), reference
@@ -101,7 +103,7 @@ def table(scores: Sequence[dict[str, Any]]) -> str:
     names = [name for name in NAMES if any(score["text"] == name for score in scores)]
     rows: dict[str, dict[str, str]] = {}
     for score in scores:
-        label = {"prompt": "prompt budget", "every": "budget", "cut": "prompt cut to"}[score["mode"]]
+        label = {"prompt": "prompt budget", "cut": "prompt cut to"}.get(score["mode"], "budget")
         cell = "{perplexity_ratio:.3f} ({kl:.3f}, {realised:.3f})".format(**score)
         rows.setdefault(f"{score['run']}, {label} {score['setting']:g}", {})[score["text"]] = cell
     lines = [[label, *(cells.get(name, "") for name in names)] for label, cells in rows.items()]

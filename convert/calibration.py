@@ -4,15 +4,12 @@ The model is walked one unit at a time, forwards, backwards and forwards again. 
 memory; the dense stream waits on disk.
 """
 
-import shutil
-import tempfile
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from hf_mod.convert.allocation import by_damage, summarise
+from hf_mod.convert.allocation import QUANTILES, by_damage, summarise
 from hf_mod.convert.fitting import (
     Regression,
     copy_router,
@@ -20,71 +17,154 @@ from hf_mod.convert.fitting import (
     fit_no_ops,
     fit_router,
     sensitivity,
-    squared_size,
-    weigh_tokens,
+    token_damage,
 )
-from hf_mod.convert.spill import Spill
 from hf_mod.convert.stream import Stream
-from hf_mod.convert.thresholds import Pass, fill_table
-from hf_mod.model.budgets import Setting, even_capacities, runs_dense
+from hf_mod.convert.thresholds import Pass, cuts, fill_table, own_row, setting_at
+from hf_mod.convert.workspace import Workspace
+from hf_mod.data.samples import TEXT, Samples
+from hf_mod.model.budgets import even_capacities, runs_dense
 from hf_mod.model.choice import PLAIN
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.flops import Unit
-from hf_mod.model.modeling_mod import MoDForCausalLM, MoDModel
-from hf_mod.progress import track
+from hf_mod.model.modeling_mod import MoDForCausalLM
 
 KEPT_WEIGHT = 0.15  # of a token that runs the unit, in the fit of its bypass
 # The scores' mean and standard deviation under each gate, so that a chosen token gets about its pretrained update.
 SCORES = {"none": (0.0, 1.0), "sigmoid": (4.0, 1.0), "raw": (1.0, 0.1)}
+FEWEST_OWN = 2048  # tokens of the user's text that budgets can be set on
+TEMPERATURE = 1.0
+EVEN = 0.0
 
-Placement = Callable[[Stream, Tensor, float], float]
-
-
-def calibrate(model: MoDForCausalLM, windows: Tensor, scratch: Path | None, seed: int) -> None:
-    """Fit the routing of a frozen model in `eval()` on `windows`, [count, length], spilling into `scratch`."""
-    fill_table(model.model, windows, *fit_units(model, windows, scratch, seed))
+Allocation = Callable[[MoDConfig, bool, Tensor], Tensor]  # as `by_damage`
 
 
 @torch.no_grad()
-def fit_units(
-    model: MoDForCausalLM,
-    windows: Tensor,
-    scratch: Path | None,
-    seed: int,
-    allocate: Callable[[MoDConfig, Tensor], Tensor] = by_damage,
-    place: Placement = Stream.threshold,
-) -> tuple[Tensor, Pass | None]:
-    """Fit the routers and bypasses. Returns the capacities, [budgets, units], and any pass at the model's budget.
+def calibrate(
+    model: MoDForCausalLM, samples: Samples, prompt: bool, work: Workspace, seed: int, allocate: Allocation = by_damage
+) -> None:
+    """Fit one set of routers of a frozen model in `eval()`: the `prompt`'s, or those for every token.
 
-    `allocate` turns the predicted damage into capacities, and `place` a unit's scores and capacity into its threshold.
+    Both sets can share `work`, and so the dense pass, if they have the same samples.
     """
-    decoder, config = model.model, model.config
-    stream = Stream(decoder, windows)
-    _check_room(scratch, len(stream.units()) * (stream.x.nbytes + 4 * config.hidden_size**2))
-    with tempfile.TemporaryFile(dir=scratch) as file:
-        spill = Spill(file)
-        for unit in track(stream.units(), "Running the dense model"):
-            spill[unit] = stream.x
-            stream.advance(unit, None)
+    config, fit = model.config, _Fit(model, samples, prompt, work)
+    fit.run_dense()
+    log_damage = fit.backwards(seed)
+    capacities = even_capacities(config) if config.selection == "topk" else allocate(config, prompt, log_damage)
+    row = own_row(model.model, prompt)
+    own = fit.on_routed_stream(capacities, row) if config.bypass_rank and row < len(capacities) - 1 else None
+    fill_table(model.model, samples if own else samples[fit.counted_windows], prompt, capacities, own)
+
+
+class _Fit:
+    """All of the text teaches the routers. The budgets are set on the user's own, if there is enough of it."""
+
+    def __init__(self, model: MoDForCausalLM, samples: Samples, prompt: bool, work: Workspace) -> None:
+        self.model, self.work, self.name = model, work, "prompt" if prompt else "every"
+        if prompt:
+            samples.with_prompts_over(model.config.prompt_tail + 1)
+        self.stream = stream = Stream(model.model, samples, prompt)
+        self.units = stream.units()
+        self.columns = {unit: column for column, unit in enumerate(model.model.costs.units)}
+        own = torch.tensor([kind == TEXT for kind in samples.kinds], device=stream.x.device)[stream.window]
+        self.counted = stream.routed & own if int((stream.free & own).sum()) >= FEWEST_OWN else stream.routed
+        self.counted_windows = stream.window[self.counted & stream.free].unique().tolist()
+        work.check_room((len(self.units) + 4) * (stream.x.nbytes + 4 * model.config.hidden_size**2))
+
+    def _steps(self, description: str, places: Sequence[int], **state: Tensor) -> Iterator[tuple[int, Unit]]:
+        key = f"{self.name}-{description.split()[0].lower()}"
+        places_left = self.work.steps(key, description, places, state | self.stream.routes.state_dict())
+        return ((place, self.units[place]) for place in places_left)
+
+    def _dense(self, place: int) -> Tensor:
+        """The dense stream before the unit at this place."""
+        return self.work.load(f"dense-{place}", self.stream.x.device)[0]["x"]
+
+    def run_dense(self) -> None:
+        stream, work = self.stream, self.work
+        for place in work.steps("dense", "Running the dense model", range(len(self.units)), {"x": stream.x}):
+            work.save(f"dense-{place}", {"x": stream.x})
+            stream.advance(self.units[place], None)
         if not stream.x.isfinite().all():
             raise MoDError("The source model's activations are not finite. Check its weights, or use --dtype float32.")
-        log_damage = _fit_backwards(model, stream, spill, seed)
-        capacities = even_capacities(config) if config.selection == "topk" else allocate(config, log_damage)
-        own, budget = None, config.target_budget(config.budget)
-        if config.bypass_rank and budget < 1:
-            stream.x = spill[stream.units()[0]]
-            own = _refit_routed(stream, spill, capacities[config.budgets.index(budget)], place)
-    return capacities, own
+        work.save(f"dense-{len(self.units)}", {"x": stream.x})
 
+    def backwards(self, seed: int) -> Tensor:
+        """Fit every router and bypass on the dense stream. Returns the predicted log damage, [units, quantiles]."""
+        stream, log_damage = self.stream, torch.zeros(len(self.columns), QUANTILES)
+        gradients = torch.zeros_like(stream.x)
+        places = range(self.units.index(next(iter(self.columns))), len(self.units))[::-1]
+        for place, unit in self._steps("Fitting routers", places, gradients=gradients, log_damage=log_damage):
+            if place == places[0]:
+                gradients[stream.predicts] = _output_gradients(self.model, stream.x[stream.predicts], seed)
+                if EVEN:
+                    sizes = stream.by_window(gradients.square().sum(1), stream.predicts).nan_to_num(1.0)
+                    gradients *= (sizes / sizes.mean())[stream.window, None] ** (-EVEN / 2)
+            stream.x = self._dense(place)
+            updates, after = torch.empty_like(stream.x), gradients[stream.free].float()
+            for stage, rows in stream.parts(unit):
+                with torch.enable_grad():
+                    x = stream.x[rows].clone().requires_grad_()
+                    update = stage.update(x, None, stage.batch.tokens)
+                updates[rows] = update
+                gradients[rows] += torch.autograd.grad(update, x, gradients[rows])[0]
+            if unit in self.columns:
+                log_damage[self.columns[unit]] = self._fit_unit(unit, updates[stream.free].float(), after)
+        return log_damage
 
-def _check_room(scratch: Path | None, needed: int) -> None:
-    free = shutil.disk_usage(scratch or tempfile.gettempdir()).free
-    if needed > free:
-        raise MoDError(
-            f"Calibration needs {needed / 1e9:.1f} GB of disk for a while, and {free / 1e9:.1f} GB is free. "
-            "Make room, or lower --tokens."
-        )
+    def _fit_unit(self, unit: Unit, updates: Tensor, gradients: Tensor) -> Tensor:
+        stream, route, free = self.stream, self.stream.routes[unit.name], self.stream.free
+        normalised = stream.normalised(unit)
+        z = normalised[free].float()
+        regression, factor = Regression(z), sensitivity(gradients)
+        if route.bypass is not None:
+            fit_bypass(route.bypass, regression, updates, factor)
+            updates -= route.bypass(z).to(updates)
+        damage = token_damage(gradients, factor, updates)
+        self.work.save(f"{self.name}-{unit.name}", {"factor": factor, "damage": damage})
+        if unit.kind == "experts":
+            picks = stream.picks(unit, normalised)
+            logits = picks.logits.gather(1, picks.experts)[free].float()
+            return summarise(fit_no_ops(route.router, regression, damage, logits)[self.counted[free]].flatten())
+        return summarise(self._fit_router(unit, regression, damage)[self.counted[free]])
+
+    def _fit_router(self, unit: Unit, regression: Regression, damage: Tensor) -> Tensor:
+        route = self.stream.routes[unit.name]
+        log_damage = fit_router(route.router, regression, damage, *SCORES[self.model.config.gate])
+        if route.predictor is not None:
+            copy_router(route.predictor, route.router)
+        return log_damage
+
+    def on_routed_stream(self, capacities: Tensor, row: int) -> Pass:
+        """Refit the units in order, each on the stream that the routed units before it leave at one budget.
+
+        A bypass is now fitted to reach the dense stream's next state, so it also makes up for earlier errors.
+        """
+        stream, counted, found = self.stream, self.counted, torch.zeros_like(capacities)
+        stream.x, places = self._dense(0), range(len(self.units))
+        for place, unit in self._steps(
+            "Refitting on the routed stream", places, x=stream.x, saved=stream.saved, cuts=found
+        ):
+            if (column := self.columns.get(unit)) is None:
+                stream.advance(unit, None)
+                continue
+            z, capacity = stream.normalised(unit), capacities[row, column]
+            fitted = self.work.load(f"{self.name}-{unit.name}", z.device)[0]
+            if capacity and not runs_dense(self.model.config, float(capacity)):
+                self._fit_router(unit, Regression(z[stream.free].float()), fitted["damage"])
+            scores = stream.scores(unit, z)
+            found[:, column] = cuts(scores[counted], stream.first[counted], capacities[:, column])
+            setting = setting_at(stream.decoder, stream.prompt, capacity, found[row, column])
+            if setting is not None:
+                rest = ~stream.first
+                regression = Regression(
+                    z[rest].float(), torch.where(scores[rest] > setting.threshold, KEPT_WEIGHT, 1.0)
+                )
+                wanted = self._dense(place + 1)[rest].float() - stream.x[rest].float()
+                fit_bypass(stream.routes[unit.name].bypass, regression, wanted, fitted["factor"])
+            stream.advance(unit, setting)
+        return Pass(found, stream.by_window(stream.saved, counted & stream.free))
 
 
 def _output_gradients(model: MoDForCausalLM, x: Tensor, seed: int) -> Tensor:
@@ -98,87 +178,9 @@ def _output_gradients(model: MoDForCausalLM, x: Tensor, seed: int) -> Tensor:
         with torch.enable_grad():
             leaf = part.clone().requires_grad_()
             logits = model.head(model.model.final_norm(leaf), PLAIN)
-        p = logits.detach().float().softmax(-1)
+        p = (logits.detach().float() / TEMPERATURE).softmax(-1)
         signs = torch.randint(2, (p.shape[1] + len(p) - 1,), generator=generator).to(p) * 2 - 1
         slope = p.sqrt().mul_(signs.unfold(0, p.shape[1], 1))
         slope.addcmul_(p, slope.sum(-1, keepdim=True), value=-1)
         gradient.copy_(torch.autograd.grad(logits, leaf, slope.to(logits.dtype))[0])
     return gradients
-
-
-def _fit_backwards(model: MoDForCausalLM, stream: Stream, spill: Spill, seed: int) -> Tensor:
-    """Fit every router and bypass on the dense stream. Returns the predicted log damage, [units, quantiles]."""
-    decoder, free, units = model.model, stream.free, stream.units()
-    gradients, log_damage = _output_gradients(model, stream.x, seed), {}
-    for unit in track(units[units.index(decoder.costs.units[0]) :][::-1], "Fitting routers"):
-        stream.x = spill[unit]
-        updates, g = torch.empty_like(stream.x), gradients[free].float()
-        for stage, rows in stream.parts(unit):
-            with torch.enable_grad():
-                x = stream.x[rows].clone().requires_grad_()
-                update = stage.update(x, None, stage.batch.tokens)
-            updates[rows] = update
-            gradients[rows] += torch.autograd.grad(update, x, gradients[rows])[0]
-        if unit.name not in decoder.routes:
-            continue
-        route, normalised = decoder.routes[unit.name], stream.normalised(unit)
-        z, missed = normalised[free].float(), updates[free].float()
-        regression = Regression(z, z.new_ones(len(z)))
-        spill[unit, "metric"] = factor = sensitivity(g)
-        if route.bypass is not None:
-            fit_bypass(route.bypass, regression, missed, factor)
-            missed -= route.bypass(z).to(missed)
-        spill[unit, "weights"], damage = weigh_tokens(g, factor, missed)
-        if unit.kind == "experts":
-            picks = stream.picks(unit, normalised)
-            logits = picks.logits.gather(1, picks.experts)[free].float()
-            log_damage[unit] = summarise(fit_no_ops(route.router, regression, z, damage, logits))
-        else:
-            log_damage[unit] = summarise(_fit_scores(decoder, unit, regression, z, damage))
-    return torch.stack([log_damage[unit] for unit in decoder.costs.units])
-
-
-def _fit_scores(decoder: MoDModel, unit: Unit, regression: Regression, z: Tensor, damage: Tensor) -> Tensor:
-    route = decoder.routes[unit.name]
-    log_damage = fit_router(route.router, regression, z, damage, *SCORES[decoder.config.gate])
-    if route.predictor is not None:
-        copy_router(route.predictor, route.router)
-    return log_damage
-
-
-def _refit_routed(stream: Stream, spill: Spill, capacities: Tensor, place: Placement) -> Pass:
-    """Refit the units in order, each on the stream that the routed units before it leave."""
-    decoder, thresholds = stream.decoder, []
-    wanted: dict[Unit, float] = dict(zip(decoder.costs.units, capacities.tolist(), strict=True))
-    for unit in track(stream.units(), "Refitting on the routed stream"):
-        if unit in wanted and not runs_dense(decoder.config, wanted[unit]):
-            thresholds.append(_refit_unit(stream, spill, unit, wanted[unit], place))
-            continue
-        if unit in wanted:
-            thresholds.append(place(stream, stream.scores(unit, stream.normalised(unit)), wanted[unit]))
-        stream.advance(unit, None)
-    return Pass(torch.tensor(thresholds), stream.saved)
-
-
-def _refit_unit(stream: Stream, spill: Spill, unit: Unit, capacity: float, place: Placement) -> float:
-    """Fit the bypass to the tokens that take it, the router to what it misses, and the bypass again; then run the unit.
-
-    Returns its threshold.
-    """
-    z, updates = stream.normalised(unit), stream.updates(unit)
-    inputs, targets = z[stream.free].float(), updates[stream.free].float()
-    bypass, factor = stream.decoder.routes[unit.name].bypass, spill[unit, "metric"]
-
-    def fit_to_skipped() -> float:
-        scores = stream.scores(unit, z)
-        threshold = place(stream, scores, capacity)
-        weights = torch.where(scores > threshold, KEPT_WEIGHT, 1.0)[stream.free]
-        fit_bypass(bypass, Regression(inputs, weights), targets, factor)
-        return threshold
-
-    fit_to_skipped()
-    damage = spill[unit, "weights"] * squared_size(targets - bypass(inputs).to(targets), factor)
-    _fit_scores(stream.decoder, unit, Regression(inputs, inputs.new_ones(len(inputs))), inputs, damage)
-    threshold = fit_to_skipped()
-    stream.advance(unit, Setting(capacity, threshold), updates)
-    return threshold

@@ -2,44 +2,39 @@
 
 import gc
 import time
-from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedModel
 
 from hf_mod.checkpoint.arguments import FEWEST_TOKENS, Capacity, check_count
-from hf_mod.checkpoint.devices import dtype_name, pick_device, pick_dtype
+from hf_mod.checkpoint.devices import pick_device, pick_dtype
 from hf_mod.checkpoint.loading import open_model
 from hf_mod.checkpoint.names import Name
 from hf_mod.checkpoint.recipe import Step
 from hf_mod.checkpoint.staging import check_free, staged
 from hf_mod.checkpoint.text import (
+    check_enough,
     check_text,
-    load_windows,
+    load_text,
     missing_tokenizer,
     window_length,
 )
 from hf_mod.checkpoint.writing import routing_state
-from hf_mod.convert.calibration import calibrate as fit_routing
 from hf_mod.convert.checking import check_routed
+from hf_mod.convert.job import Job
+from hf_mod.convert.mixing import MIX, check_mix
 from hf_mod.convert.output import Output
-from hf_mod.convert.rehearsal import use_engine
 from hf_mod.convert.request import configure, refuse_without_calibration
-from hf_mod.convert.sampling import CHECK_WINDOWS, calibration_windows, default_tokens
-from hf_mod.convert.source import Source, attach_routing, without_backbone
+from hf_mod.convert.sampling import default_tokens
+from hf_mod.convert.source import Source, without_backbone
+from hf_mod.convert.workspace import beside, temporary
 from hf_mod.data import Data
-from hf_mod.data.samples import Samples
-from hf_mod.evaluate import measure
 from hf_mod.hub.upload import destination, retry_advice, upload
 from hf_mod.model.choice import check_engine
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
-from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.progress import note
 
 
@@ -52,12 +47,15 @@ def convert(
     data: Data | None = None,
     column: str | None = None,
     budget: float | None = None,
+    prompt_budget: float | None = None,
     hold_budget: bool = False,
     preset: str = "retrofit",
     capacity: Capacity | None = None,
     routing: dict[str, Any] | None = None,
     calibrate: bool = True,
     tokens: int | None = None,
+    length: int | None = None,
+    mix: float | None = None,
     tokenizer: Any = None,
     device: str | None = None,
     dtype: str | None = None,
@@ -74,18 +72,22 @@ def convert(
 
     Args:
         source: A Hub id, a folder, or a causal language model in memory. A PEFT adapter is merged.
-        out: A new folder for the checkpoint. With None, nothing is written.
+        out: A new folder for the checkpoint. With None, nothing is written. An interrupted calibration leaves its
+            progress in `OUT.calibration`, and the same call goes on from there.
         subfolder: The folder inside the source that holds the model.
         source_revision: The branch, tag or commit of a source on the Hub.
-        data: Text to calibrate on. With None, the model samples its own.
+        data: Text to calibrate on. With None, only varied text is used, which is made without a network.
         column: The column of `data` that holds the text.
-        budget: Decoder FLOPs as a share of the dense decoder's. 0.75 by default.
+        budget: Decoder FLOPs as a share of the dense decoder's. 0.75 by default, or 1.0 beside a `prompt_budget`.
+        prompt_budget: The same for a prompt's tokens, which get routers of their own.
         hold_budget: Make the model move its thresholds within each text, so that any text keeps the budget.
         preset: "retrofit" or "paper".
         capacity: For the paper preset, in place of a budget. 0.125 by default. A list has one for each routed layer.
         routing: Other `MoDConfig` fields, such as `{"keep_kv": False}`.
         calibrate: With False, only copy the weights. The result runs at budget 1.0 until it is fine-tuned.
         tokens: How many tokens to calibrate on. The default grows with the model's width.
+        length: The tokens in a window of that text. 512 by default.
+        mix: The share of varied text in it. 0.6 by default.
         tokenizer: In place of the source's own.
         device: Where to calibrate. An accelerator by default, if there is one.
         dtype: What to calibrate in. It does not affect the saved weights.
@@ -110,22 +112,29 @@ def convert(
     if not calibrate:
         lower, named = None if budget == 1 else budget, None if engine == "auto" else engine
         refuse_without_calibration(
-            data=data, budget=lower, tokens=tokens, dtype=dtype, device=device, device_map=device_map, engine=named
+            data=data, budget=lower, prompt_budget=prompt_budget, tokens=tokens, length=length, mix=mix
         )
+        refuse_without_calibration(dtype=dtype, device=device, device_map=device_map, engine=named)
     pick_dtype(dtype, pick_device(device))
     if tokens is not None:
         check_count("--tokens", tokens, FEWEST_TOKENS)
     check_text(data, column)
+    check_mix(MIX if mix is None else mix, data is not None)
+    if data is None and mix not in (None, 1):
+        raise MoDError("--mix has no effect without --data: all of the text is then varied.")
     origin = Source(source, subfolder, source_revision)
-    config = configure(origin, budget, preset, capacity, routing or {}, calibrate)
+    config = configure(origin, budget, prompt_budget, preset, capacity, routing or {}, calibrate)
+    if hold_budget and not config.has_routes:
+        raise MoDError("--hold-budget holds --budget, which is 1.0 here. Give a lower one, or leave it out.")
     config.hold_budget = bool(hold_budget)
+    tokens, length = tokens or default_tokens(config), window_length(config, length)
     tokenizer = origin.tokenizer(trust_remote_code) if tokenizer is None else tokenizer
     text = None
     if data is not None:
         if tokenizer is None:
             raise missing_tokenizer(origin.model or origin.label)
-        wanted = tokens or default_tokens(config)
-        text = load_windows(data, column, tokenizer, config, window_length(config), to_learn=True, sample=wanted)
+        text = load_text(data, column, tokenizer, config, sample=tokens)
+        check_enough(len(text))
     if config.gate != "none" and not config.bypass_rank:
         note("The paper preset starts far from the dense model. It is meant for long training; retrofit is not.")
     if repository is not None:
@@ -139,11 +148,10 @@ def convert(
         torch.default_generator.manual_seed(seed)
         if calibrate:
             step.set_data(data)
-            step.settings |= {"budget": config.budget, "column": column}
-            sample = partial(calibration_windows, text=text, tokenizer=tokenizer, tokens=tokens, seed=seed)
-            dense = origin.load(device, dtype, device_map)
-            state = _calibrated_routing(dense, config, sample, folder, seed, engine, step)
-            del dense
+            step.settings |= {"budget": config.budget, "prompt_budget": prompt_budget, "column": column}
+            job = Job(text, tokenizer, tokens, length, 1.0 if text is None else MIX if mix is None else mix, seed)
+            with temporary(None) if out is None else beside(Path(out)) as work:
+                state = job.run(origin.load(device, dtype, device_map), origin.expected, config, engine, work, step)
             gc.collect()
         else:
             state = routing_state(without_backbone(config))
@@ -164,24 +172,3 @@ def _open(source: Source, config: MoDConfig, step: Step, rehearse: bool) -> None
     step.checks |= {"adapter_merged": True} if source.adapted else {}
     if rehearse:
         step.checks["logit_difference"] = check_routed(source.expected, config, source.weights.routed())
-
-
-def _calibrated_routing(
-    dense: PreTrainedModel,
-    config: MoDConfig,
-    sample: Callable[[MoDForCausalLM], tuple[Tensor, Tensor | None]],
-    scratch: Path | None,
-    seed: int,
-    engine: str,
-    step: Step,
-) -> dict[str, Tensor]:
-    """Fit routing to the dense model, and note in `step` how well it does."""
-    model = attach_routing(dense, config)
-    use_engine(model, engine)
-    windows, held_out = sample(model)
-    fit_routing(model, windows, scratch, seed)
-    step.settings |= {"tokens": windows.numel(), "dtype": dtype_name(dense.dtype)}
-    checked = Samples.plain(windows[:CHECK_WINDOWS] if held_out is None else held_out)
-    step.results = measure(model, checked.without_prompts())
-    step.results["held_out"] = held_out is not None
-    return routing_state(model)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hf_mod.model.routers import Affine, Bypass, Predictor
 
-BYPASS_RIDGE = 0.05  # both as shares of the covariance's diagonal
+BYPASS_RIDGE = 0.2  # both as shares of the covariance's diagonal
 ROUTER_RIDGE = 0.8  # a weak one fits the calibration text's topics
 METRIC_FLOOR = 0.05
 DAMAGE_FLOOR = 0.02  # of the mean damage
@@ -21,48 +21,55 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     )
 
 
+def _solvable(matrix: Tensor) -> Tensor:
+    """Apple's MPS, among others, lacks decompositions that the CPU and CUDA have."""
+    return matrix if matrix.is_cuda else matrix.cpu()
+
+
 class Regression:
     """Weighted ridge regressions, with a bias, from one `z`."""
 
-    def __init__(self, z: Tensor, weights: Tensor) -> None:
-        self.weights = (weights / weights.sum())[:, None].to(z)
-        self.mean = (z * self.weights).sum(0)
-        centred = z - self.mean
-        self.weighted = centred * self.weights
-        self.covariance = _product(self.weighted, centred)
+    def __init__(self, z: Tensor, weights: Tensor | None = None) -> None:
+        weights = z.new_ones(len(z)) if weights is None else weights.to(z)
+        self.weights = weights / weights.sum()
+        self.mean = self.weights @ z
+        self.centred = z - self.mean
+        self.weighted = self.centred * self.weights[:, None]
+        self.covariance = _product(self.weighted, self.centred)
 
     def fit(self, targets: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
         """The matrix, [width, outputs], for the centred `z`, and the targets' mean."""
         spread = self.covariance.diagonal()
         regularised = self.covariance + torch.diag(ridge * spread + 1e-6 * spread.mean() + 1e-12)
-        mean = (targets * self.weights).sum(0)
-        return torch.linalg.solve(regularised, _product(self.weighted, targets - mean)), mean
+        mean = self.weights @ targets
+        moments = _product(self.weighted, targets - mean)
+        return torch.linalg.solve(_solvable(regularised), _solvable(moments)).to(mean.device), mean
 
 
 def sensitivity(gradients: Tensor) -> Tensor:
     """A factor `L` of the metric `E[g gᵀ]`: `‖e L‖` is large for the errors `e` that move the model's output."""
     gradients = gradients / gradients.square().mean().sqrt().clamp(min=1e-30)
     metric = _product(gradients, gradients) / len(gradients)
-    return torch.linalg.cholesky(metric + METRIC_FLOOR * torch.eye(len(metric), device=metric.device))
+    metric.diagonal().add_(METRIC_FLOOR)
+    return torch.linalg.cholesky(_solvable(metric)).to(metric.device)
 
 
-def squared_size(errors: Tensor, factor: Tensor) -> Tensor:
+def _squared_size(errors: Tensor, factor: Tensor) -> Tensor:
     """[tokens]: `‖e L‖²`."""
     return (errors @ factor).square().sum(1)
 
 
-def weigh_tokens(gradients: Tensor, factor: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
-    """Each [tokens]: a weight for how much a token's errors matter, and its damage, `weight * ‖e L‖²`.
+def token_damage(gradients: Tensor, factor: Tensor, errors: Tensor) -> Tensor:
+    """[tokens]: the damage of each token's error, as `‖e L‖²` times a weight for how much that token matters.
 
     `(e · g)²` is one noisy draw of the damage. This product of two squared norms has the same mean and little noise.
     """
     size = gradients.square().mean().sqrt().clamp(min=1e-30)
     gradients = gradients / size
-    weights = squared_size(gradients, torch.linalg.inv(factor).T)
-    damage = torch.linalg.vecdot(errors, gradients).square().mean()
-    sizes = squared_size(errors, factor)
-    weights = weights * (size**2 * damage / (weights * sizes).mean().clamp(min=1e-30))
-    return weights, weights * sizes
+    whitening = torch.linalg.inv(_solvable(factor)).T.to(factor.device)
+    damage = _squared_size(gradients, whitening) * _squared_size(errors, factor)
+    mean = torch.linalg.vecdot(errors, gradients).square().mean()
+    return damage * (size**2 * mean / damage.mean().clamp(min=1e-30))
 
 
 def _assign(layer: Affine, weight: Tensor, bias: Tensor) -> None:
@@ -74,35 +81,35 @@ def fit_bypass(bypass: Bypass, regression: Regression, updates: Tensor, factor: 
     """Regress the updates on `z`, and spend the bypass's rank where the output is sensitive."""
     matrix, mean = regression.fit(updates, BYPASS_RIDGE)
     seen = matrix @ factor
-    variances, directions = torch.linalg.eigh(seen.T @ regression.covariance @ seen)
+    variances, directions = torch.linalg.eigh(_solvable(seen.T @ regression.covariance @ seen))
     rank = len(bypass.down.weight)
     scale = variances[-rank:].clamp(min=1e-8 * float(variances[-1]) + 1e-20).sqrt()  # `down` gets unit variance
-    down = seen @ directions[:, -rank:] / scale
-    up = torch.linalg.solve_triangular(factor.T, directions[:, -rank:] * scale, upper=True)
+    down = seen @ (directions[:, -rank:] / scale).to(seen.device)
+    up = torch.linalg.solve_triangular(_solvable(factor).T, directions[:, -rank:] * scale, upper=True)
     _assign(bypass.down, down.T, -regression.mean @ down)
     _assign(bypass.up, up, mean)
 
 
-def _predict_damage(regression: Regression, z: Tensor, damage: Tensor) -> tuple[Tensor, Tensor]:
+def _predict_damage(regression: Regression, damage: Tensor) -> tuple[Tensor, Tensor]:
     """The matrix, [width, 1], that predicts the log of the damage from the centred `z`, and each token's prediction."""
     mean_damage = damage.mean() + 1e-30
-    damage, centred = damage / mean_damage + 1e-6, z - regression.mean
+    damage = damage / mean_damage + 1e-6
     targets = torch.log(damage + DAMAGE_FLOOR)
     # Least squares on the log predicts the typical damage. Rounds of gamma regression turn that into the mean.
     for _ in range(1 + ROUTER_ROUNDS):
         matrix = regression.fit(targets[:, None], ROUTER_RIDGE)[0]
-        predicted = (centred @ matrix)[:, 0]
+        predicted = (regression.centred @ matrix)[:, 0]
         level = (damage * torch.exp(-predicted)).mean().log()
         targets = predicted + (damage * torch.exp(-predicted - level)).clamp(max=LARGEST_SURPRISE)
     return matrix, predicted + level + mean_damage.log()
 
 
-def fit_router(router: Affine, regression: Regression, z: Tensor, damage: Tensor, centre: float, size: float) -> Tensor:
+def fit_router(router: Affine, regression: Regression, damage: Tensor, centre: float, size: float) -> Tensor:
     """Teach the router to rank tokens by the damage of skipping them, with scores of spread `size` around `centre`.
 
     Returns the log of the damage that it predicts for each token.
     """
-    matrix, log_damage = _predict_damage(regression, z, damage)
+    matrix, log_damage = _predict_damage(regression, damage)
     if (spread := log_damage.std()) > 1e-4:
         matrix = matrix * size / spread
         _assign(router, matrix.T, centre - regression.mean @ matrix)
@@ -111,17 +118,17 @@ def fit_router(router: Affine, regression: Regression, z: Tensor, damage: Tensor
     return log_damage
 
 
-def fit_no_ops(router: Affine, regression: Regression, z: Tensor, damage: Tensor, logits: Tensor) -> Tensor:
+def fit_no_ops(router: Affine, regression: Regression, damage: Tensor, logits: Tensor) -> Tensor:
     """Set the no-op experts' logits so that they displace the picks that matter least. `logits`: [tokens, picks].
 
     A pick's part of its token's damage goes with the square of its weight. So twice its lead over this no-op logit is
     the log of that part, which is returned for all picks.
     """
-    wanted = ((2 * logits).logsumexp(1) - _predict_damage(regression, z, damage)[1]) / 2
+    wanted = ((2 * logits).logsumexp(1) - _predict_damage(regression, damage)[1]) / 2
     matrix, mean = regression.fit(wanted[:, None], BYPASS_RIDGE)
     level = logits.mean()  # keeps the scores around 0
     _assign(router, matrix.T, level - regression.mean @ matrix)
-    return 2 * (logits - (z - regression.mean) @ matrix - mean).flatten()
+    return 2 * (logits - regression.centred @ matrix - mean)
 
 
 def copy_router(predictor: Predictor, router: Affine) -> None:

@@ -47,9 +47,6 @@ class UserSamples(TextSamples):
         )
 
 
-user_samples = UserSamples
-
-
 def varied_samples(
     model: MoDForCausalLM, tokenizer: Any, count: int, length: int, seed: int, alone: bool = False
 ) -> Samples:

@@ -3,6 +3,7 @@
 import torch
 
 from hf_mod.convert.stream import Stream
+from hf_mod.data.samples import Samples
 from hf_mod.model.budgets import Setting
 from hf_mod.model.modeling_mod import MoDForCausalLM
 
@@ -22,6 +23,7 @@ def use_engine(model: MoDForCausalLM, engine: str) -> None:
     model(ids, use_cache=True, output_routing=True)  # as in sampling and measuring
     if model.config.selection == "topk":
         model(ids, routing="topk")
-    stream = Stream(decoder, ids)  # as in calibration
+    prompt = not model.config.has_routes
+    stream = Stream(decoder, Samples.plain(ids.cpu()), prompt)  # as in calibration
     for unit in decoder.costs.units:
         stream.advance(unit, Setting(0.5, 0.0))

@@ -4,7 +4,7 @@ from typing import Any
 
 from hf_mod.checkpoint.arguments import Capacity, check_amount
 from hf_mod.convert.source import Source
-from hf_mod.model.configuration_mod import MoDConfig, check_routing_names
+from hf_mod.model.configuration_mod import MoDConfig, check_routing_names, check_share
 from hf_mod.model.errors import MoDError
 
 
@@ -17,6 +17,7 @@ def refuse_without_calibration(**options: Any) -> None:
 def configure(
     source: Source,
     budget: float | None,
+    prompt_budget: float | None,
     preset: str,
     capacity: Capacity | None,
     routing: dict[str, Any],
@@ -24,7 +25,15 @@ def configure(
 ) -> MoDConfig:
     check_routing_names(routing)
     check_amount(budget, capacity)
-    amount = {"budget": budget} if calibrate else {"budget": 1.0, "budgets": [1.0]}
-    return MoDConfig(
+    amount: dict[str, Any] = {"budget": budget, "prompt_budget": prompt_budget}
+    if prompt_budget is not None:
+        check_share("prompt budget", prompt_budget)
+    answers_dense = prompt_budget is not None and budget in (None, 1) and capacity is None
+    if answers_dense or not calibrate:
+        amount |= {"budget": 1.0, "budgets": [1.0]}
+    config = MoDConfig(
         text_config=source.config, preset=preset, capacity=capacity, source=source.name, **amount, **routing
     )
+    if answers_dense and prompt_budget == 1:
+        raise MoDError("With --prompt-budget 1.0 and no --budget, nothing would be routed. Lower one of them.")
+    return config

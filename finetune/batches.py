@@ -14,8 +14,6 @@ from hf_mod.convert.sampling import spaced
 from hf_mod.convert.varied.quotes import QUOTES, with_quotes
 from hf_mod.data import Packed
 from hf_mod.data.samples import Samples
-from hf_mod.model.batch import Batch
-from hf_mod.model.modeling_mod import MoDModel
 
 BLOCK = 20  # windows within which the varied ones take random places, so that no budget's turn gets only one kind
 
@@ -25,11 +23,6 @@ class Totals(NamedTuple):
 
     tokens: int
     targets: int
-
-
-def batch_of(decoder: MoDModel, samples: Samples) -> Batch:
-    device = decoder.budget_table.thresholds.device
-    return decoder.batch(*(field.to(device) for field in (samples.ids, samples.real, samples.positions)))
 
 
 @lru_cache(maxsize=8)

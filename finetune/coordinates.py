@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hf_mod.convert.stream import batch_of
 from hf_mod.data.samples import Samples
-from hf_mod.finetune.batches import batch_of
 from hf_mod.model.modeling_mod import MoDModel
 from hf_mod.model.routers import Affine, Route
 

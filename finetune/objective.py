@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hf_mod.convert.stream import batch_of
 from hf_mod.data.samples import TEXT, Samples
-from hf_mod.finetune.batches import Totals, batch_of
+from hf_mod.finetune.batches import Totals
 from hf_mod.finetune.steering import Steering
 from hf_mod.finetune.student import Student
 from hf_mod.model.choice import PLAIN

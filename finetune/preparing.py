@@ -13,11 +13,12 @@ from hf_mod.checkpoint.devices import dtype_name, pick_dtype
 from hf_mod.checkpoint.loading import load_model
 from hf_mod.checkpoint.names import Name
 from hf_mod.checkpoint.text import window_length
+from hf_mod.convert.calibration import calibrate
 from hf_mod.convert.sampling import default_tokens
 from hf_mod.convert.source import attach_routing, cast_weights
+from hf_mod.convert.workspace import temporary
 from hf_mod.data.samples import Samples
 from hf_mod.finetune import scratch
-from hf_mod.finetune.interim import calibrate
 from hf_mod.finetune.processes import Processes
 from hf_mod.finetune.settings import Settings, flag
 from hf_mod.finetune.steering import default_span
@@ -170,7 +171,8 @@ def calibrate_set(
     parts = model.model.routing(prompt)
 
     def fitted() -> list[dict[str, Tensor]]:
-        calibrate(model, samples, folder, seed, prompt=prompt)
+        with temporary(folder) as work:
+            calibrate(model, samples, prompt, work, seed)
         return [{name: tensor.cpu() for name, tensor in part.state_dict().items()} for part in parts]
 
     for part, state in zip(parts, processes.from_main(fitted), strict=True):

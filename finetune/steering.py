@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hf_mod.finetune.interim import regrid
+from hf_mod.convert.thresholds import regrid
 from hf_mod.finetune.settings import BUDGET_RANGE, PROMPT_RANGE
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.modeling_mod import MoDModel

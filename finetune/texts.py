@@ -16,13 +16,11 @@ from hf_mod.data.samples import Samples
 from hf_mod.finetune.processes import Processes
 from hf_mod.finetune.settings import Settings
 from hf_mod.model.configuration_mod import MoDConfig
-from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 
 MOST_WINDOWS, MOST_TOKENS = 256, 131_072  # to write. A longer run goes through them again.
 WINDOWS_A_MINUTE = 16  # to write for a run that only the clock ends
 MOST_ROUNDS, LEAST_MIX = 8, 0.05  # by default, a very long run mixes in less, and does not learn its samples by heart
-FIELDS = "ids", "positions", "real", "prompt", "scored"
 
 
 def _most(settings: Settings) -> int:
@@ -55,7 +53,7 @@ def write_samples(
 
 def as_tensors(samples: Samples | None) -> list[tuple[str, Tensor]]:
     """For a checkpoint: another engine or device would not write the same text again."""
-    return [] if samples is None else [(f"sampled.{field}", getattr(samples, field)) for field in FIELDS]
+    return [] if samples is None else [(f"sampled.{name}", tensor) for name, tensor in samples.tensors().items()]
 
 
 def saved_samples(tensors: Iterator[tuple[str, Tensor]]) -> Samples | None:
@@ -64,17 +62,9 @@ def saved_samples(tensors: Iterator[tuple[str, Tensor]]) -> Samples | None:
         return Samples.plain(found["sampled"])
     if not found:
         return None
-    ids, positions, real, prompt, scored = (found[f"sampled.{field}"] for field in FIELDS)
-    return Samples(ids, positions, real, prompt, scored, ("varied",) * len(ids))
+    fields = {name.removeprefix("sampled."): tensor for name, tensor in found.items()}
+    return Samples(**fields, kinds=("varied",) * len(fields["ids"]))
 
 
 def check_length(text: Packed) -> None:
     check_enough(sum(int(example.real.sum()) for example in islice(text, FEWEST_TOKENS)))  # each has one at least
-
-
-def check_prompts(samples: Samples, tail: int) -> None:
-    if not (samples.prompt & (samples.positions > tail)).any():
-        raise MoDError(
-            f"The prompts are too short to route: the last {tail} tokens of each run as its answer does. "
-            "Give text with longer prompts, or raise --length."
-        )

@@ -21,12 +21,12 @@ from hf_mod.checkpoint.recipe import Step, record
 from hf_mod.checkpoint.staging import check_free, flush, staged
 from hf_mod.checkpoint.text import check_text, find_tokenizer, load_examples, load_tokenizer
 from hf_mod.checkpoint.writing import routing_state, write_checkpoint
+from hf_mod.convert.thresholds import recalibrate, regrid
 from hf_mod.data import TOKEN_LIMIT, Packed
 from hf_mod.data.samples import Samples
 from hf_mod.finetune import engines, preparing, resuming, texts
 from hf_mod.finetune.batches import Batches
 from hf_mod.finetune.choices import gather
-from hf_mod.finetune.interim import recalibrate, regrid
 from hf_mod.finetune.keeping import Keeper, Weights
 from hf_mod.finetune.loop import Loop, planned_steps
 from hf_mod.finetune.metrics import PLOT, Metrics, plot
@@ -226,7 +226,7 @@ class _Run:
         settings = self.settings
         arranged = partial(Batches, held_out=settings.eval_windows, seed=settings.seed, prompts=settings.prompts)
         if text is not None and True in settings.prompts:
-            texts.check_prompts(arranged(text).checked, self.config.prompt_tail)
+            arranged(text).checked.with_prompts_over(self.config.prompt_tail + 1)
         if self.saved:
             self.sampled = texts.saved_samples(self.folder.tensors())
         else:
@@ -235,7 +235,7 @@ class _Run:
         if text is None:
             assert self.sampled is not None
             if True in settings.prompts:
-                texts.check_prompts(self.sampled, self.config.prompt_tail)
+                self.sampled.with_prompts_over(self.config.prompt_tail + 1)
             return arranged(self.sampled)
         mix = settings.mix or 0.0
         if processes.main and (rounds := (1 - mix) * windows / len(text)) > 2:
@@ -261,9 +261,9 @@ class _Run:
         count = max(1, max(4096, min(loop.tokens, THRESHOLD_TOKENS)) // loop.batches.length)
         loop.student.learning(False)
         for prompt in self.settings.prompts:
-            if len(grid := decoder.routing(prompt)[1].budgets(decoder.config)) > 1:  # or else it is a dense model
+            if len(decoder.routing(prompt)[1].budgets(decoder.config)) > 1:  # or else it is a dense model
                 samples = loop.batches.spread(count, prompt)
-                recalibrate(decoder, samples, loop.steering.targets(prompt), grid, main, prompt=prompt)
+                recalibrate(decoder, samples, prompt, loop.steering.targets(prompt), main)
         return loop.evaluate(main)
 
     def finish(self, loop: Loop, keeper: Keeper | None) -> None:

@@ -1,6 +1,5 @@
 """`bench`, and the timing and memory measurements under it."""
 
-
 import pytest
 import tiny
 import torch

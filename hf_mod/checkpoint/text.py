@@ -81,19 +81,8 @@ def load_text(
     return tokens
 
 
-def load_windows(
-    data: Data,
-    column: str | None,
-    tokenizer: Any,
-    config: PreTrainedConfig,
-    length: int,
-    to_learn: bool = False,
-    sample: int | None = None,
-) -> Windows:
-    tokens = load_text(data, column, tokenizer, config, sample=sample)
-    if to_learn:
-        check_enough(len(tokens))
-    return tokens.windows(length)
+def load_windows(data: Data, column: str | None, tokenizer: Any, config: PreTrainedConfig, length: int) -> Windows:
+    return load_text(data, column, tokenizer, config).windows(length)
 
 
 def load_examples(

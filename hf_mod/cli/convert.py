@@ -4,7 +4,7 @@ from typer import Argument, Option
 
 from hf_mod.cli import options, push
 from hf_mod.cli.allocator import reuse_freed_memory
-from hf_mod.cli.tables import show_last_step
+from hf_mod.cli.tables import say, show_last_step
 
 
 def command(
@@ -14,12 +14,19 @@ def command(
     out: options.Out,
     subfolder: Annotated[str | None, Option(help="The folder inside SOURCE that holds the model.")] = None,
     source_revision: Annotated[str | None, Option(help="The branch, tag or commit of a SOURCE on the Hub.")] = None,
-    budget: Annotated[float | None, Option(help="Decoder FLOPs as a share of dense. [default: 0.75]")] = None,
+    prompt_budget: Annotated[
+        float | None, Option(help="A prompt's decoder FLOPs as a share of dense, such as 0.625.")
+    ] = None,
+    budget: Annotated[
+        float | None, Option(help="The same for every token. [default: 0.75, or 1.0 with --prompt-budget]")
+    ] = None,
     hold_budget: Annotated[bool, Option("--hold-budget", help="Keep the budget on any text.")] = False,
     data: options.Data = None,
     column: options.Column = None,
     calibrate: Annotated[bool, Option(help="Without it, only copy the weights, in little memory.")] = True,
     tokens: Annotated[int | None, Option(help="Tokens to calibrate on. [default: grows with the width]")] = None,
+    length: options.Length = None,
+    mix: Annotated[float | None, Option(help="The share of varied text beside --data. [default: 0.6]")] = None,
     preset: Annotated[str, Option(help="retrofit, or paper for long training.")] = "retrofit",
     capacity: options.Capacity = None,
     routing: options.Routing = None,
@@ -33,7 +40,7 @@ def command(
     private: push.Private = False,
     revision: push.Revision = None,
 ) -> None:
-    """Give a dense model routers. They are calibrated on --data, or else on text that the model samples."""
+    """Give a dense model routers. They are calibrated on --data and on varied text, which needs no network."""
     from hf_mod.convert import convert
 
     if calibrate:
@@ -46,12 +53,15 @@ def command(
         data=data,
         column=column,
         budget=budget,
+        prompt_budget=prompt_budget,
         hold_budget=hold_budget,
         preset=preset,
         capacity=options.capacity(capacity),
         routing=options.routing(routing),
         calibrate=calibrate,
         tokens=tokens,
+        length=length,
+        mix=mix,
         device=device,
         dtype=dtype,
         device_map=device_map,
@@ -64,3 +74,5 @@ def command(
         load=False,
     )
     show_last_step(out)
+    if calibrate and prompt_budget is None and preset == "retrofit" and not routing:
+        say("This routes every token. --prompt-budget 0.625 routes only prompts, which costs far less quality.")

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from hf_mod.model.errors import MoDError
+
 from .marks import ANSWER, SEPARATOR
 from .packing import Example
 from .tokens import Tokens
@@ -84,6 +86,10 @@ class Samples:
     def _tensors(self) -> tuple[Tensor, ...]:
         return self.ids, self.positions, self.real, self.prompt, self.scored
 
+    def tensors(self) -> dict[str, Tensor]:
+        """With `kinds`, the arguments that make it again."""
+        return {name: value for name, value in vars(self).items() if name != "kinds"}
+
     @property
     def length(self) -> int:
         return self.ids.shape[1]
@@ -119,6 +125,16 @@ class Samples:
         return Samples(
             self.ids, self.positions, self.real, torch.zeros_like(self.prompt), self.positions > 0, self.kinds
         )
+
+    def with_prompts_over(self, tokens: int) -> Samples:
+        """The windows that have a longer prompt than this. It is an error if none has."""
+        long = (self.prompt & (self.positions >= tokens)).any(1)
+        if not long.any():
+            raise MoDError(
+                f"The prompts are too short to route: up to {tokens} tokens of each always run as its answer does. "
+                "Give text with longer prompts, or raise --length."
+            )
+        return self[long]
 
     def inputs(self, device: torch.device | str | None = None, *, prompts: bool = False) -> dict[str, Tensor]:
         """Keyword arguments for a model's forward pass. With `prompts`, a routed model is told where they are."""

@@ -1,6 +1,5 @@
 """Options that several commands share."""
 
-
 import pytest
 import tiny
 

@@ -1,7 +1,6 @@
 import json
 import re
 import time
-from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -13,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hf_mod import MoDError, MoDForCausalLM
 from hf_mod.checkpoint import writing
 from hf_mod.convert import convert, output
-from hf_mod.convert.stream import Stream
+from hf_mod.convert.thresholds import cuts
 from hf_mod.evaluate import evaluate
 
 IDS = tiny.token_ids(2, 40)
@@ -63,9 +62,9 @@ def test_each_layer_realises_its_capacity(routing, source, text):
 
 
 def test_a_threshold_stays_at_its_quantile_among_very_many_scores():
-    stream = SimpleNamespace(length=512, free=slice(None))
     scores = torch.randn(60_000, 8, generator=torch.Generator().manual_seed(0))
-    assert (scores > Stream.threshold(stream, scores, 0.4)).float().mean() == pytest.approx(0.4, abs=0.003)
+    (threshold,) = cuts(scores, torch.zeros(60_000, dtype=torch.bool), torch.tensor([0.4]))
+    assert (scores > threshold).float().mean() == pytest.approx(0.4, abs=0.003)
 
 
 @pytest.mark.parametrize("budget", [0.33, 0.5, 0.66, 0.75, 0.875, 0.98])
@@ -266,20 +265,6 @@ def test_a_named_engine_refuses_before_the_work(preset, refuses, source, text, t
         convert(source, tmp_path / "out", data=text, preset=preset, engine="cpu")
     assert sum(request.batch.length for request in engine.requests) < 10
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(
-    "routing", [{}, {"gate": "sigmoid"}, {"units": "block"}, {"keep_kv": False}, {"dtype": torch.bfloat16}], ids=str
-)
-def test_a_unit_moves_the_stream_alike_with_its_updates_at_hand(routing, no_grad):
-    decoder = tiny.routed(**routing).model
-    decoder.set_engine("torch")
-    direct, reusing = Stream(decoder, IDS), Stream(decoder, IDS)
-    for unit, setting in decoder.settings(0.75).items():
-        share = direct.advance(unit, setting)
-        assert reusing.advance(unit, setting, reusing.updates(unit)) == share < 1
-        torch.testing.assert_close(reusing.x, direct.x)
-        reusing.x = direct.x.clone()
 
 
 def test_an_offloaded_source_calibrates_like_a_whole_one(source, converted, text, tmp_path):

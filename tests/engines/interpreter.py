@@ -44,7 +44,7 @@ def _language():
     scope = interpreter._patch_lang(mock.Mock(__globals__={"tl": tl, "core": tl.core}))
     scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))  # Triton 3.6 with NumPy 2.4
     try:
-        with mock.patch.object(interpreter, "_patch_lang", lambda function: interpreter._LangPatchScope()):
+        with mock.patch.object(interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope()):  # noqa: PT008
             yield
     finally:
         scope.restore()

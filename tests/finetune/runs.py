@@ -73,7 +73,8 @@ def in_two_processes(folder, function, *arguments, **environment):
         process.join(300)
         process.kill()
     printed = "".join(log.read_text() for log in logs.values())
-    assert [process.exitcode for process in ranks] == [0, 0], printed
+    codes = [process.exitcode for process in ranks]
+    assert codes == [0, 0], f"{codes}: {printed}"
     return printed
 
 

@@ -158,6 +158,8 @@ def test_a_model_that_runs_on_its_own_copy_of_the_code_pushes_through_the_packag
     """The code in checkpoints of release 0.1 imports this function by name, and passes it a class of its own."""
     monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr(sys, "path", list(sys.path))
+    for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
+        monkeypatch.delitem(sys.modules, name)  # another test's, from another folder
     copied = dynamic_module_utils.get_class_from_dynamic_module("modeling_mod.MoDForCausalLM", converted)
     assert not issubclass(copied, MoDForCausalLM)
     push_model(copied.from_pretrained(converted), REPO, tokenizer=None)
