@@ -28,16 +28,3 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
-
-
-@triton.jit
-def prefetch(start: tl.tensor, SIZE: tl.constexpr) -> None:
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; "
-        "@p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
-        "=r,l,r",
-        [start, tl.full((), SIZE, tl.int32)],
-        tl.int32,
-        False,
-        1,
-    )

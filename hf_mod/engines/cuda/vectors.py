@@ -7,13 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hf_mod.engines.cuda.launching import TILE, await_inputs, blocks, padded, prefetch
+from hf_mod.engines.cuda.launching import TILE, await_inputs, blocks, padded
 from hf_mod.engines.cuda.products import activated, weights
 from hf_mod.engines.cuda.routes import RUNS
 from hf_mod.engines.plan import Matrix
 
 MOST_TOKENS = 2
-KNOBS = {"dot": 3, "tile": None, "bypass": None, "warps": 4, "stages": 4, "ahead": 0}
 
 
 class Product(NamedTuple):
@@ -33,25 +32,16 @@ def _multiply(
     OUTPUTS: tl.constexpr = SHAPE[4]
     INPUTS: tl.constexpr = SHAPE[5]
     n = block * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
-    if LINES > 2:
-        line = tl.arange(0, LINES)[None, :]
-        total = tl.zeros((OUTPUTS, LINES), tl.float32)
-        for start in range(0, K, INPUTS):
-            k = start + tl.arange(0, INPUTS)
-            w = tl.load(weight + n * SHAPE[2] + k[None, :] * SHAPE[3], (n < N) & (k[None, :] < K), 0.0)
-            inputs = tl.load(x + line * K + k[:, None], (line < tokens) & (k[:, None] < K), 0.0)
-            total = tl.dot(w.to(inputs.dtype), inputs, total, input_precision="tf32x3")
-    else:
-        one = tl.zeros((OUTPUTS, INPUTS), tl.float32)
-        two = tl.zeros((OUTPUTS, INPUTS), tl.float32)
-        for start in range(0, K, INPUTS):
-            k = start + tl.arange(0, INPUTS)[None, :]
-            cell = weight + n * SHAPE[2] + k * SHAPE[3]
-            w = tl.load(cell, (n < N) & (k < K), 0.0, eviction_policy="evict_first").to(tl.float32)
-            one += w * tl.load(x + k, k < K, 0.0).to(tl.float32)
-            if LINES == 2:
-                two += w * tl.load(x + K + k, k < K, 0.0).to(tl.float32)
-        total = tl.join(tl.sum(one, 1), tl.sum(two, 1)) if LINES == 2 else tl.sum(one, 1)[:, None]
+    one = tl.zeros((OUTPUTS, INPUTS), tl.float32)
+    two = tl.zeros((OUTPUTS, INPUTS), tl.float32)
+    for start in range(0, K, INPUTS):
+        k = start + tl.arange(0, INPUTS)[None, :]
+        cell = weight + n * SHAPE[2] + k * SHAPE[3]
+        w = tl.load(cell, (n < N) & (k < K), 0.0, eviction_policy="evict_first").to(tl.float32)
+        one += w * tl.load(x + k, k < K, 0.0).to(tl.float32)
+        if LINES == 2:
+            two += w * tl.load(x + K + k, k < K, 0.0).to(tl.float32)
+    total = tl.join(tl.sum(one, 1), tl.sum(two, 1)) if LINES == 2 else tl.sum(one, 1)[:, None]
     if bias is not None:
         total += tl.load(bias + n, n < N, 0.0).to(tl.float32)
     return total
@@ -71,15 +61,9 @@ def _vectors(
     key_bias: tl.tensor, key_out: tl.tensor, value: tl.tensor, value_bias: tl.tensor, value_out: tl.tensor,
     z: tl.tensor, bypass: tl.tensor, bypass_bias: tl.tensor, bypass_out: tl.tensor, fates: tl.tensor, tokens: tl.tensor,
     OWN: tl.constexpr, UP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, BYPASS: tl.constexpr,
-    ACTIVATION: tl.constexpr, LINES: tl.constexpr, OVERLAP: tl.constexpr, AHEAD: tl.constexpr,
+    ACTIVATION: tl.constexpr, LINES: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     block = tl.program_id(0)
-    if AHEAD > 0:
-        if block < AHEAD:
-            if key is not None:
-                prefetch(key + block * (KEY[4] * KEY[1]), KEY[4] * KEY[1] * 2)
-            else:
-                prefetch(weight + block * (OWN[4] * OWN[1]), OWN[4] * OWN[1] * 2)
     await_inputs(OVERLAP)
     running = tokens
     if fates is not None:
@@ -116,21 +100,16 @@ def _vectors(
         _write(out, total, block, tokens, OWN, LINES)
 
 
-def _tile(weight: Tensor, lines: int) -> tuple[int, int]:
+def _tile(weight: Tensor) -> tuple[int, int]:
     """A program's outputs, and the inputs that it takes at a time."""
     outputs, inputs = weight.shape
-    if tile := KNOBS["bypass" if weight.itemsize == 4 else "tile"]:
-        if inputs >= tile[1]:
-            return tile
-    if lines > 2:
-        return (16, 128) if weight.itemsize == 4 else (32, 256)
     across = min(padded(inputs), 1024 if weight.stride(1) == 1 else 256)
     return min(TILE // across, padded(outputs)), across
 
 
-def _shape(weight: Tensor, lines: int, tile: tuple[int, int] | None = None) -> tuple[int, ...]:
+def _shape(weight: Tensor, tile: tuple[int, int] | None = None) -> tuple[int, ...]:
     """Outputs and inputs, their strides, the tile, and the number of programs."""
-    tile = tile or _tile(weight, lines)
+    tile = tile or _tile(weight)
     return *weight.shape, *weight.stride(), *tile, blocks(weight.shape[0], tile[0])
 
 
@@ -152,20 +131,17 @@ def vectors(
     """
     weight, bias = weights(own.matrix)
     tokens = len(own.x)
-    lines = tokens if tokens < KNOBS["dot"] else padded(tokens, 16)
-    shape = _shape(weight, lines)
+    shape = _shape(weight)
     up_weight, up_bias = weights(up) if up else (None, None)
-    up_shape = None if up_weight is None else _shape(up_weight, lines, (shape[4], shape[5]))
+    up_shape = None if up_weight is None else _shape(up_weight, (shape[4], shape[5]))
     tensors: list[Any] = []
     shapes = []
     for product in (*(key_value or (None, None)), bypass):
         pair = product and weights(product.matrix)
         tensors.append((*pair, product.out) if pair and product else (None, None, None))
-        shapes.append(pair and _shape(pair[0], lines))
+        shapes.append(pair and _shape(pair[0]))
     programs = sum(each[6] for each in (shape, *shapes) if each)
-    ahead = min(KNOBS["ahead"] * 2**20 // (shape[4] * shape[1] * 2), (shapes[0] or shape)[6])
     _vectors[(programs,)](
         own.x, weight, bias, own.out, up_weight, up_bias, *tensors[0], *tensors[1], bypass and bypass.x, *tensors[2],
-        fates, tokens, shape, up_shape, *shapes, activation, lines, overlap, ahead,
-        num_warps=KNOBS["warps"], num_stages=KNOBS["stages"], launch_pdl=overlap,
+        fates, tokens, shape, up_shape, *shapes, activation, tokens, overlap, num_stages=4, launch_pdl=overlap,
     )  # fmt: skip
