@@ -1,4 +1,4 @@
-"""Time a routed Llama beside llama.cpp, which runs its dense backbone: F32 against float32, and Q8_0 against int8.
+"""Time the CPU engine at budget 1.0 beside llama.cpp, with 16-bit and with 8-bit weights on both sides.
 
 It needs `pip install gguf`, and llama-bench and llama-quantize on the PATH (conda-forge's llama.cpp has both).
 """
@@ -14,14 +14,15 @@ from typing import Any
 
 import gguf
 import torch
+from results import markdown
 
 from hf_mod.bench import load_passages, side, stock_twin
 from hf_mod.checkpoint.configs import routed_config
 from hf_mod.checkpoint.loading import load_model
 from hf_mod.checkpoint.text import load_tokenizer
+from hf_mod.cli.allocator import reuse_freed_memory
 from hf_mod.quantize import quantized
-from hf_mod.realised import realised_budgets
-from hf_mod.timing import PHASES, reports_of, spread
+from hf_mod.timing import PHASES, spread
 
 PROMPT, NEW = 512, 128
 
@@ -43,7 +44,7 @@ def write_gguf(dense: Any, file: Path) -> None:
     for name, weight in dense.named_parameters():
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, not halves
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), weight.detach().numpy())
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), weight.detach().float().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -68,41 +69,41 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a converted Llama")
     parser.add_argument("--data", help="text to run; by default, Python's documentation")
-    parser.add_argument("--budget", type=float, help="by default, the model's")
     parser.add_argument("--runs", type=int, default=5)
     options = parser.parse_args()
+    reuse_freed_memory()
     if not (shutil.which("llama-bench") and shutil.which("llama-quantize")):
         sys.exit("error: llama-bench and llama-quantize are not on the PATH.")
-    config = routed_config(options.model, options.budget)
+    config = routed_config(options.model, None)
     if config.text_config.model_type != "llama":
         sys.exit("error: this script writes GGUF files for the Llama architecture only.")
-    model = load_model(options.model, "cpu", "float32")
-    model.set_budget(options.budget or config.budget)
+    model = load_model(options.model, "cpu", "bfloat16")
     tokenizer = load_tokenizer(options.model)
     text = load_passages(options.data, None, tokenizer, config, PROMPT + NEW + 1, options.runs + 1)
     warm_up, *passages = text.split(1)
-    pairs = {"F32": model, "Q8_0": quantized(model)}
-    samples: dict[str, list[tuple[dict[str, float], dict[str, Any]]]] = {kind: [] for kind in pairs}
+    sides = {"BF16": side(model, PROMPT, dense=True), "Q8_0": side(quantized(model), PROMPT, dense=True)}
+    sides["F16"] = sides["BF16"]  # which of the two llama.cpp runs faster depends on the processor
+    samples: dict[str, list[tuple[dict[str, float], dict[str, Any]]]] = {kind: [] for kind in sorted(sides)}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_gguf(stock_twin(model), folder / "F32")
-        subprocess.run(["llama-quantize", folder / "F32", folder / "Q8_0", "Q8_0"], capture_output=True, check=True)
-        for ours in pairs.values():
-            side(ours, PROMPT)(warm_up[:, : PROMPT + 4])
+        for kind, ours in sides.items():
+            subprocess.run(["llama-quantize", folder / "F32", folder / kind, kind], capture_output=True, check=True)
+            ours(warm_up[:, : PROMPT + 4])
         for passage in passages:
-            for kind, ours in pairs.items():
-                samples[kind].append((time_llama_cpp(folder / kind), side(ours, PROMPT)(passage)))
+            for kind, ours in sides.items():
+                samples[kind].append((time_llama_cpp(folder / kind), ours(passage)))
 
     def figure(values: list[float]) -> str:
         return "{median:.2f} ({min:.2f}-{max:.2f})".format(**spread(values))
 
-    print("| | llama.cpp, ms | routed, ms | speed-up | realised budget |\n|---|---|---|---|---|")
+    rows = []
     for kind, runs in samples.items():
         for phase in PHASES:
-            cost = realised_budgets(reports_of([ours for _, ours in runs], phase))
-            theirs, routed = ([run[index][phase] for run in runs] for index in (0, 1))
-            cells = map(figure, (theirs, routed, [a / b for a, b in zip(theirs, routed, strict=True)]))
-            print(f"| {kind}, {phase} | {' | '.join(cells)} | {cost['realised_budget']:.3f} |")
+            theirs, own = ([run[index][phase] for run in runs] for index in (0, 1))
+            ratios = [a / b for a, b in zip(theirs, own, strict=True)]
+            rows.append([f"{kind}, {phase}", *map(figure, (theirs, own, ratios))])
+    print(markdown(["", "llama.cpp, ms", "Budget 1.0, ms", "Speed-up"], rows))
 
 
 if __name__ == "__main__":

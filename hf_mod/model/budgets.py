@@ -20,9 +20,14 @@ class Setting(NamedTuple):
     threshold: float
 
 
+def normal_quantile(shares: Tensor) -> Tensor:
+    """As `torch.special.ndtri`, which Apple's MPS lacks."""
+    return 2**0.5 * torch.erfinv(2 * shares - 1)
+
+
 def normal_threshold(capacities: Tensor) -> Tensor:
     """Where a standard normal score would have to be cut to let these shares through."""
-    return torch.special.ndtri(1 - capacities.clamp(0.002, 0.998))
+    return normal_quantile(1 - capacities.clamp(0.002, 0.998))
 
 
 def runs_dense(config: MoDConfig, capacity: float) -> bool:

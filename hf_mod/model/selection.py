@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .batch import Batch, Tokens
-from .budgets import Setting
+from .budgets import Setting, normal_quantile
 from .errors import MoDError
 from .routers import Route
 
@@ -91,7 +91,7 @@ def random_scores(seed: int, batch: Batch) -> Tensor:
     bits: Any = seed + 1
     for part in (0, batch.positions, batch.flatten(batch.ids), 0, 0):
         bits = ((bits ^ (bits >> 16)) + part) * 0x45D9F3B & 0xFFFFFFFF
-    return torch.special.ndtri(((bits >> 9) + 0.5) / 2**23)
+    return normal_quantile(((bits >> 9) + 0.5) / 2**23)
 
 
 def tokens_kept(capacity: float, length: int) -> int:
@@ -110,7 +110,7 @@ def top_k(scores: Tensor, batch: Batch, capacity: float) -> Tensor:
     ranking = ranking[documents[ranking].argsort(stable=True)]  # by document, and within each by score
     lengths = torch.bincount(documents)
     rank = torch.arange(len(scores), device=scores.device) - (lengths.cumsum(0) - lengths)[documents]
-    kept = (capacity * lengths.double() + 0.5).long().clamp(min=1)
+    kept = (capacity * lengths.cpu().double() + 0.5).long().clamp(min=1).to(lengths.device)
     return torch.zeros_like(batch.first).scatter(0, ranking, rank < kept[documents])
 
 

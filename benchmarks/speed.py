@@ -1,0 +1,107 @@
+"""The speed and memory tables of docs/benchmarks.md. Each case is one call of `hf_mod.bench.bench`.
+
+It times the checkpoints that quality.py left in --out, and keeps each finished case there.
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from results import Results, markdown, stamp
+
+from hf_mod.bench import bench
+from hf_mod.cli.allocator import reuse_freed_memory
+from hf_mod.convert import convert
+
+LARGE = "large-uncalibrated"
+OURS_ONLY = {"stock": False, "stock_float32": False}
+FLOAT32_ONLY = {"stock": False}  # without bfloat16 instructions, stock takes minutes for these in bfloat16
+
+
+class Case(NamedTuple):
+    label: str
+    checkpoint: str
+    phases: tuple[str, ...]
+    options: dict[str, Any]
+
+
+# Late tokens skip more than early ones, so a case sets the budget with which its own tokens realise the one in its label.
+CASES = {
+    "prompt": Case("Prompt budget 0.5, 2,048 tokens", "prompts", ("prefill",), {"prompt_budget": 0.5, "prompt_tokens": 2048, "new_tokens": 1, "runs": 3} | FLOAT32_ONLY),
+    "prompt-512": Case("Prompt budget 0.625", "prompts", ("prefill",), {"prompt_budget": 0.625, "new_tokens": 1} | FLOAT32_ONLY),
+    "prefill": Case("Budget 0.75", "converted", ("prefill",), {"budget": 0.75, "new_tokens": 1}),
+    "half": Case("Budget 0.5", "converted", ("prefill",), {"budget": 0.5, "new_tokens": 1} | FLOAT32_ONLY),
+    "decode": Case("Budget 0.75", "converted", ("decode",), {"budget": 0.77, "new_tokens": 48}),
+    "int8": Case("Budget 0.75, int8", "converted", ("decode",), {"budget": 0.77, "new_tokens": 48, "quantize": "int8", "runs": 3} | FLOAT32_ONLY),
+    "batch-8": Case("Budget 0.75, batch 8", "converted", ("decode",), {"budget": 0.77, "new_tokens": 24, "batch_size": 8, "runs": 3} | FLOAT32_ONLY),
+    "batch-32": Case("Budget 0.75, batch 32", "converted", ("decode",), {"budget": 0.77, "new_tokens": 16, "batch_size": 32, "runs": 2} | OURS_ONLY),
+    "long": Case("Budget 0.75, 4,096 tokens", "converted", ("prefill", "decode"), {"budget": 0.75, "prompt_tokens": 4096, "new_tokens": 16, "runs": 2} | FLOAT32_ONLY),
+    "gpt2": Case("GPT-2, budget 0.75", "gpt2", ("prefill", "decode"), {"budget": 0.77, "new_tokens": 48}),
+    "large": Case("SmolLM2-1.7B-Instruct, budget 1.0", LARGE, ("prefill", "decode"), {"new_tokens": 12, "runs": 2} | FLOAT32_ONLY),
+}
+
+
+def _ratio(phase: dict[str, Any], *keys: str, form: str = ".2f") -> str:
+    """The first of these that was measured."""
+    figure = next((phase[key] for key in keys if key in phase), None)
+    return f"{figure['median']:{form}} ({figure['min']:{form}}-{figure['max']:{form}})" if figure else ""
+
+
+def phase_table(name: str, runs: dict[str, dict[str, Any]]) -> str:
+    rows = []
+    for key, run in runs.items():
+        if name not in CASES[key].phases:
+            continue
+        phase, half = run[name], run["dtype"] != "float32"
+        stock = phase.get("stock_float32_ms" if half else "stock_ms")
+        ending = "_over_float32" if half else ""
+        rows.append(
+            [
+                CASES[key].label,
+                f"{phase['realised_prompt_budget'] or phase['realised_budget']:.3f}",
+                f"{stock['median']:,.0f}" if stock else "",
+                *(_ratio(phase, ratio) for ratio in (f"speedup_from_tuning{ending}", "speedup_from_routing")),
+                f"{phase['ideal_speedup']:.2f}",
+                _ratio(phase, f"speedup{ending}"),
+                _ratio(phase, "speedup") if half else "",
+                *[_ratio(phase, "share_of_memory_limit", form=".0%")] * (name == "decode"),
+            ]
+        )
+    headings = ["Realised", "Stock float32, ms", "Engine", "Routing", "Ideal", "Together", "Against stock bfloat16"]
+    return markdown([name.capitalize(), *headings, *["Share of the limit"] * (name == "decode")], rows)
+
+
+def memory_table(runs: dict[str, dict[str, Any]]) -> str:
+    rows = []
+    for key, run in runs.items():
+        peaks, routing = run["peak_bytes"], run["routing_weight_bytes"]
+        if "stock" in peaks and "decode" in CASES[key].phases:
+            sizes = (f"{size / 1e6:,.0f}" for size in (peaks["stock"], peaks["routed"], routing))
+            rows.append([CASES[key].label, *sizes, f"{(peaks['routed'] - routing) / peaks['stock']:.3f}"])
+    return markdown(["Peak memory", "Stock, MB", "Routed, MB", "Routing weights, MB", "Ratio without them"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(CASES)}; all by default")
+    parser.add_argument("--data", type=Path, required=True, help="wiki.test.raw")
+    parser.add_argument("--out", type=Path, default=Path("runs/quality"))
+    parser.add_argument("--large", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"{min(unknown)} is not a case")
+    reuse_freed_memory()
+    results, runs = Results(options.out), {}
+    for key in options.cases or CASES:
+        case = CASES[key]
+        folder = options.out / case.checkpoint
+        if case.checkpoint == LARGE and not folder.exists():
+            convert(options.large, folder, calibrate=False, load=False)
+        timed = partial(bench, folder, options.data, **{"runs": 5} | case.options)
+        runs[key] = results.kept(f"speed.{key}", timed, [stamp(folder), case.options])
+    print(phase_table("prefill", runs), phase_table("decode", runs), memory_table(runs), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()
