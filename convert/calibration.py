@@ -19,6 +19,7 @@ from hf_mod.convert.fitting import (
     sensitivity,
     token_damage,
 )
+from hf_mod.convert.sampling import FEWEST_OWN
 from hf_mod.convert.stream import Stream
 from hf_mod.convert.thresholds import Pass, cuts, fill_table, own_row, setting_at
 from hf_mod.convert.workspace import Workspace
@@ -33,7 +34,6 @@ from hf_mod.model.modeling_mod import MoDForCausalLM
 KEPT_WEIGHT = 0.15  # of a token that runs the unit, in the fit of its bypass
 # The scores' mean and standard deviation under each gate, so that a chosen token gets about its pretrained update.
 SCORES = {"none": (0.0, 1.0), "sigmoid": (4.0, 1.0), "raw": (1.0, 0.1)}
-FEWEST_OWN = 2048  # tokens of the user's text that budgets can be set on
 TEMPERATURE = 1.0
 EVEN = 0.0
 
@@ -42,10 +42,17 @@ Allocation = Callable[[MoDConfig, bool, Tensor], Tensor]  # as `by_damage`
 
 @torch.no_grad()
 def calibrate(
-    model: MoDForCausalLM, samples: Samples, prompt: bool, work: Workspace, seed: int, allocate: Allocation = by_damage
+    model: MoDForCausalLM,
+    samples: Samples,
+    prompt: bool,
+    work: Workspace,
+    seed: int,
+    allocate: Allocation = by_damage,
+    for_budgets: Samples | None = None,
 ) -> None:
     """Fit one set of routers of a frozen model in `eval()`: the `prompt`'s, or those for every token.
 
+    The thresholds are set on `for_budgets`, if it has enough tokens to route.
     Both sets can share `work`, and so the dense pass, if they have the same samples.
     """
     config, fit = model.config, _Fit(model, samples, prompt, work)
@@ -54,7 +61,14 @@ def calibrate(
     capacities = even_capacities(config) if config.selection == "topk" else allocate(config, prompt, log_damage)
     row = own_row(model.model, prompt)
     own = fit.on_routed_stream(capacities, row) if config.bypass_rank and row < len(capacities) - 1 else None
-    fill_table(model.model, samples if own else samples[fit.counted_windows], prompt, capacities, own)
+    if for_budgets is not None and (not prompt or _routed_in_prompts(for_budgets, config) >= FEWEST_OWN):
+        fill_table(model.model, for_budgets, prompt, capacities)
+    else:
+        fill_table(model.model, samples if own else samples[fit.counted_windows], prompt, capacities, own)
+
+
+def _routed_in_prompts(samples: Samples, config: MoDConfig) -> int:
+    return int((samples.prompt & (samples.positions > config.prompt_tail)).sum())
 
 
 class _Fit:

@@ -11,7 +11,7 @@ from hf_mod.checkpoint.recipe import Step
 from hf_mod.checkpoint.stored import digest
 from hf_mod.checkpoint.writing import routing_state
 from hf_mod.convert.calibration import calibrate
-from hf_mod.convert.mixing import mixed_samples
+from hf_mod.convert.mixing import budget_samples, mixed_samples
 from hf_mod.convert.rehearsal import use_engine
 from hf_mod.convert.source import attach_routing
 from hf_mod.convert.workspace import Workspace
@@ -44,7 +44,7 @@ class Job(NamedTuple):
         samples, held_out = self._samples(model, work)
         prompts = config.prompt_budgets is not None
         for prompt in [False] * config.has_routes + [True] * prompts:
-            calibrate(model, samples, prompt, work, self.seed)
+            calibrate(model, samples, prompt, work, self.seed, for_budgets=budget_samples(self.text, samples))
         step.settings |= {"tokens": samples.ids.numel(), "length": samples.length, "dtype": dtype_name(dense.dtype)}
         step.settings |= {"mix": None if self.text is None else self.mix}
         checked = held_out or samples[:CHECK_WINDOWS]

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from hf_mod.convert.sampling import spaced
+from hf_mod.convert.sampling import FEWEST_OWN, spaced
 from hf_mod.convert.varied.quotes import QUOTES, with_quotes
 from hf_mod.convert.varied.windows import varied_sets
 from hf_mod.data import Tokens
-from hf_mod.data.samples import Samples, TextSamples
+from hf_mod.data.samples import TEXT, Samples, TextSamples
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.progress import note
@@ -90,6 +90,21 @@ def mixed_samples(
     samples = Samples.join([*_interleaved(own, varied[0]), *_interleaved(checked, varied[1])])
     learnt = len(own) + len(varied[0])
     return samples[:learnt], samples[learnt:]
+
+
+def budget_samples(text: Tokens | None, learnt: Samples) -> Samples | None:
+    """As many of the user's windows as `learnt` has in all, if that is at least twice what it has of them.
+
+    Windows differ so much in what they skip that the few in the mixture would miss the budget by a few hundredths.
+    """
+    if text is None:
+        return None
+    windows = TextSamples(text, learnt.length)
+    chosen = spaced(range(len(windows)), len(learnt))
+    if len(chosen) < 2 * learnt.kinds.count(TEXT):
+        return None
+    samples = Samples.join([windows[at] for at in chosen])
+    return samples if samples.tokens >= FEWEST_OWN else None
 
 
 def _interleaved(*lists: list[Samples]) -> Iterator[Samples]:

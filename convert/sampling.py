@@ -6,6 +6,7 @@ from hf_mod.model.configuration_mod import MoDConfig
 
 TOKENS_PER_DIMENSION = 28
 MOST_TOKENS = 65_536  # by default
+FEWEST_OWN = 2048  # tokens of the user's text that budgets can be set on
 
 
 def spaced(items: Any, count: int) -> list[int]:

@@ -110,7 +110,7 @@ class MoDConfig(PreTrainedConfig):
     keep_kv: Any = None
     budget: float | None = None
     prompt_budget: float | None = None
-    prompt_tail: int = 16
+    prompt_tail: int = 32
     hold_budget: bool = False
     capacity: Any = None
     routing_loss_weight: Any = None

@@ -126,6 +126,8 @@ def train_sharded(preset, checkpointing, folder):
     weights = {name: p.full_tensor().detach() for name, p in trainer.model.named_parameters()}
     if trainer.is_world_process_zero():
         torch.save((weights, loss), folder / "result.pt")
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
 
 
 @pytest.mark.parametrize(("preset", "checkpointing"), [("retrofit", True), ("paper", False)])
