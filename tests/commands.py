@@ -26,9 +26,8 @@ def quick_commands(monkeypatch):
 def _child(log, environment, function, arguments):
     os.environ.update(environment)
     torch.set_num_threads(1)
-    with open(log, "w", buffering=1) as sys.stdout:
-        sys.stderr = sys.stdout
-        function(*arguments)
+    sys.stdout = sys.stderr = log.open("w", buffering=1)  # left open, for the traceback of a failure
+    function(*arguments)
 
 
 def start(log, function, *arguments, **environment):

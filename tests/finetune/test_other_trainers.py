@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from hf_mod import MoDError
+from hf_mod.finetune.processes import whole
 
 IDS = tiny.token_ids(4, 12)
 DATA = Dataset.from_dict({"input_ids": IDS.tolist(), "labels": IDS.tolist()})
@@ -122,8 +123,7 @@ def train_sharded(preset, checkpointing, folder):
     trainer.train()
     assert all(isinstance(layer, FSDPModule) for layer in trainer.model.model.backbone.layers)
     loss = trainer.evaluate(DATA)["eval_loss"]
-    trainer.model.reshard()
-    weights = {name: p.full_tensor().detach() for name, p in trainer.model.named_parameters()}
+    weights = {name: whole(tensor) for name, tensor in trainer.model.state_dict().items()}
     if trainer.is_world_process_zero():
         torch.save((weights, loss), folder / "result.pt")
     torch.distributed.barrier()
@@ -136,7 +136,7 @@ def test_trainer_under_fsdp_s_default_wrapping(preset, checkpointing, tmp_path):
     (weights, loss), model = torch.load(tmp_path / "result.pt"), build(preset, False)
     model.train()(input_ids=IDS, labels=IDS).loss.backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
-    torch.testing.assert_close(weights, dict(model.named_parameters()), atol=3e-5, rtol=0)
+    torch.testing.assert_close(weights, model.state_dict(), atol=3e-5, rtol=0)
     assert loss == pytest.approx(model.eval()(input_ids=IDS, labels=IDS).loss.item(), rel=1e-3)
 
 

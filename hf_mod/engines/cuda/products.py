@@ -85,7 +85,7 @@ def _narrow_tile(tokens: int, narrows: bool, dtype: torch.dtype) -> tuple[int, i
     if dtype == torch.float32:
         return 32, 64, 32
     if tokens <= 32:
-        return 32, 16 if narrows else 64, 128
+        return (32, 16, 128) if narrows else (32, 64, 64)
     return 64 if narrows else 128, 64, 64
 
 
