@@ -1,7 +1,7 @@
-"""Install hf-mod, then convert, fine-tune, measure and sample a small model. It needs no data set, token or GPU.
+"""Install hf-mod, then route a small chat model's prompts, and train, measure and ask it.
 
-The text is Python's own documentation, with every fifth topic held out. Finished checkpoints are kept, so an
-interrupted run goes on from the last one.
+It needs no data set, token or GPU. The text is Python's own documentation, with every fifth topic held out. Finished
+checkpoints are kept, so an interrupted run goes on from the last one.
 """
 
 import argparse
@@ -14,7 +14,12 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 ROOT = Path(__file__).resolve().parent.parent
-PROMPT = "In Python, a list is"
+PROMPT = (
+    "The Harrowmere Tramway opened in 1908, and ran from the harbour at Skelding to the quarries of Upper Tarn. "
+    "Its engineer, Wilhelmina Oakeshott, chose a narrow gauge so that the line could follow the old cart road. "
+    "A flood swept away its viaduct in 1951, and the company did not rebuild it. One locomotive survives. "
+    "It stands in a museum near the old harbour station.\n\nWho was the engineer of the tramway?"
+)
 
 
 def write_text(train: Path, held_out: Path) -> None:
@@ -32,7 +37,7 @@ def write_text(train: Path, held_out: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a Hub id or folder")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub id or folder")
     parser.add_argument("--out", type=Path, default=Path("runs/first"), help="where text and checkpoints go")
     parser.add_argument("--no-install", action="store_true", help="use this Python, which has hf-mod already")
     options = parser.parse_args()
@@ -53,21 +58,13 @@ def main() -> None:
     note.write_text(options.model, "utf-8")
     write_text(train, held_out)
     if not converted.exists():
-        run("convert", options.model, converted, "--data", train, "--tokens", 6144)
+        run("convert", options.model, converted, "--data", train, "--prompt-budget", 0.625, "--tokens", 8192)
     if not tuned.exists():
-        run(
-            "finetune",
-            converted,
-            tuned,
-            "--data",
-            train,
-            "--steps",
-            40,
-            *["--resume"] * (out / "tuned.training").exists(),
-        )
+        resume = ["--resume"] * (out / "tuned.training").exists()
+        run("finetune", converted, tuned, "--data", train, "--steps", 24, *resume)
     run("eval", tuned, "--data", held_out, "--windows", 8)
-    run("bench", tuned, "--data", held_out, "--new-tokens", 48, "--runs", 3)
-    run("generate", tuned, PROMPT, "--repetition-penalty", 1.3, "--max-new-tokens", 48)
+    run("bench", tuned, "--data", held_out, "--new-tokens", 32, "--runs", 3, "--no-stock")
+    run("generate", tuned, PROMPT, "--max-new-tokens", 48)
     print(f"\nDone in {(time.monotonic() - started) / 60:.1f} minutes. The routed model is in {tuned}.")
 
 

@@ -24,7 +24,7 @@ COMMANDS = [shlex.split(line, comments=True) for kind, code in BLOCKS if kind ==
 @pytest.fixture(autouse=True)
 def newcomer(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    tiny.save_dense(Path("HuggingFaceTB/SmolLM2-135M"), num_hidden_layers=2)
+    tiny.save_dense(Path("HuggingFaceTB/SmolLM2-135M-Instruct"), num_hidden_layers=2, max_position_embeddings=640)
     Path("notes.txt").write_text("\n".join(topics.values())[:8000], "utf-8")
 
 
