@@ -34,8 +34,7 @@ from hf_mod.model.modeling_mod import MoDForCausalLM
 KEPT_WEIGHT = 0.15  # of a token that runs the unit, in the fit of its bypass
 # The scores' mean and standard deviation under each gate, so that a chosen token gets about its pretrained update.
 SCORES = {"none": (0.0, 1.0), "sigmoid": (4.0, 1.0), "raw": (1.0, 0.1)}
-TEMPERATURE = 1.0
-EVEN = 0.0
+PROMPT_TEMPERATURE = 1.5  # a token that is copied is nearly certain, and would otherwise send almost no gradient back
 
 Allocation = Callable[[MoDConfig, bool, Tensor], Tensor]  # as `by_damage`
 
@@ -111,10 +110,7 @@ class _Fit:
         places = range(self.units.index(next(iter(self.columns))), len(self.units))[::-1]
         for place, unit in self._steps("Fitting routers", places, gradients=gradients, log_damage=log_damage):
             if place == places[0]:
-                gradients[stream.predicts] = _output_gradients(self.model, stream.x[stream.predicts], seed)
-                if EVEN:
-                    sizes = stream.by_window(gradients.square().sum(1), stream.predicts).nan_to_num(1.0)
-                    gradients *= (sizes / sizes.mean())[stream.window, None] ** (-EVEN / 2)
+                self._start_gradients(gradients, seed)
             stream.x = self._dense(place)
             updates, after = torch.empty_like(stream.x), gradients[stream.free].float()
             for stage, rows in stream.parts(unit):
@@ -126,6 +122,16 @@ class _Fit:
             if unit in self.columns:
                 log_damage[self.columns[unit]] = self._fit_unit(unit, updates[stream.free].float(), after)
         return log_damage
+
+    def _start_gradients(self, gradients: Tensor, seed: int) -> None:
+        """For prompts, every window gets the same mean size, so that text with easy answers counts as much."""
+        stream = self.stream
+        temperature = PROMPT_TEMPERATURE if stream.prompt else 1.0
+        gradients[stream.predicts] = _output_gradients(self.model, stream.x[stream.predicts], seed, temperature)
+        if stream.prompt:
+            sizes = stream.by_window(gradients.float().square().sum(1), stream.predicts)
+            scales = (sizes.nanmean() / sizes).sqrt().nan_to_num(1.0, posinf=1.0)
+            gradients *= scales.to(gradients)[stream.window, None]
 
     def _fit_unit(self, unit: Unit, updates: Tensor, gradients: Tensor) -> Tensor:
         stream, route, free = self.stream, self.stream.routes[unit.name], self.stream.free
@@ -181,7 +187,7 @@ class _Fit:
         return Pass(found, stream.by_window(stream.saved, counted & stream.free))
 
 
-def _output_gradients(model: MoDForCausalLM, x: Tensor, seed: int) -> Tensor:
+def _output_gradients(model: MoDForCausalLM, x: Tensor, seed: int, temperature: float) -> Tensor:
     """A random gradient at the last layer, whose covariance is the Fisher information of each token's prediction.
 
     The square of a change times this gradient estimates the KL divergence that the change causes. The gradient of a
@@ -192,7 +198,7 @@ def _output_gradients(model: MoDForCausalLM, x: Tensor, seed: int) -> Tensor:
         with torch.enable_grad():
             leaf = part.clone().requires_grad_()
             logits = model.head(model.model.final_norm(leaf), PLAIN)
-        p = (logits.detach().float() / TEMPERATURE).softmax(-1)
+        p = (logits.detach().float() / temperature).softmax(-1)
         signs = torch.randint(2, (p.shape[1] + len(p) - 1,), generator=generator).to(p) * 2 - 1
         slope = p.sqrt().mul_(signs.unfold(0, p.shape[1], 1))
         slope.addcmul_(p, slope.sum(-1, keepdim=True), value=-1)
