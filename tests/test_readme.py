@@ -19,6 +19,7 @@ ROOT = Path(__file__).parent.parent
 README = (ROOT / "README.md").read_text("utf-8")
 BLOCKS = re.findall(r"```(sh|python)\n(.*?)```", README, re.DOTALL)
 COMMANDS = [shlex.split(line, comments=True) for kind, code in BLOCKS if kind == "sh" for line in code.splitlines()]
+OPENING = "$(head -c 400 notes.txt)"
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +35,8 @@ def run_script(monkeypatch, run, name, arguments):
 
 
 def test_the_commands_and_then_the_python(monkeypatch, capsys):
-    for program, *arguments in COMMANDS:
+    for command in COMMANDS:
+        program, *arguments = (word.replace(OPENING, Path("notes.txt").read_text("utf-8")[:400]) for word in command)
         if program == "hf-mod":
             main(arguments)
         elif program == "accelerate":  # in this process; the launcher itself is tested with fine-tuning
