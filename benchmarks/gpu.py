@@ -126,7 +126,7 @@ def decode_table(stock: Any, model: Any, runs: int, compiles: bool) -> None:
 
 def fallback_table(stock: Any, model: Any, runs: int, compiles: bool) -> None:
     header("Budget 1.0 without the engine, batch 1", "Stock, ms", "Ours, ms", "Against stock")
-    cases = {"Prefill of 512": (prefill, {}), "Decode": (decode, {})}
+    cases: dict[str, tuple[Side, dict[str, Any]]] = {"Prefill of 512": (prefill, {}), "Decode": (decode, {})}
     if compiles:
         cases["Decode, static cache, compiled"] = decode, STATIC
     for name, (measure, options) in cases.items():

@@ -127,7 +127,8 @@ def main() -> None:
         folder = options.out / case.checkpoint
         if case.checkpoint == LARGE and not folder.exists():
             convert(options.large, folder, calibrate=False, load=False)
-        timed = partial(bench, folder, options.data, **{"runs": 5} | case.options)
+        asked: dict[str, Any] = {"runs": 5} | case.options
+        timed = partial(bench, folder, options.data, **asked)
         runs[key] = results.kept(f"speed.{key}", timed, [stamp(folder), case.options])
     print(phase_table("prefill", runs), phase_table("decode", runs), memory_table(runs), sep="\n\n")
 

@@ -20,7 +20,7 @@ TOKENS_AT_ONCE = 1024  # on a CPU; an accelerator needs more to be busy
 
 def batch_of(decoder: MoDModel, samples: Samples) -> Batch:
     device = decoder.budget_table.thresholds.device
-    return decoder.batch(*(field.to(device) for field in (samples.ids, samples.real, samples.positions)))
+    return decoder.batch(samples.ids.to(device), samples.real.to(device), samples.positions.to(device))
 
 
 class Stream:

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from hf_mod.convert.stream import batch_of
 from hf_mod.data.samples import Samples
@@ -65,7 +66,7 @@ def find_coordinates(decoder: MoDModel, samples: Samples, prompt: bool, budget: 
     """From a pass over `samples`. A unit that runs dense at `budget` keeps a scale of 0, and so is not trained."""
     routes, prefix = decoder.routing(prompt)[0], "prompt." if prompt else ""
     found = {name: Coordinates(layer) for name, layer in routes.named_modules() if isinstance(layer, Affine)}
-    hooks = {}
+    hooks: dict[str, RemovableHandle] = {}
 
     def fit(unit: str, router: Affine, inputs: tuple[Tensor]) -> None:
         hooks[unit].remove()  # fitting calls the router too

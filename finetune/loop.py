@@ -53,8 +53,8 @@ class Loop:
         self.lm_weight, self.damps = settings.lm_weight or 0.0, not settings.from_scratch
         self.per_process, config = settings.windows_per_process, student.model.config
         self.planned_steps = planned_steps(config, settings, processes)
-        spans = {prompt: default_span(config, prompt) for prompt in settings.prompts}
-        spans[settings.prompts[0]] = settings.budget_range
+        first, *others = settings.prompts
+        spans = {first: settings.budget_range} | {prompt: default_span(config, prompt) for prompt in others}
         self.steering = Steering(student.model.model, spans, settings.anneal)
         objective = Objective(student, self.steering, self.lm_weight, mixed=bool(batches.mix))
         self.objective, self.distils = processes.wrap(objective), objective.distils
@@ -167,7 +167,7 @@ class Loop:
 
     def _coordinates(self) -> dict[str, Coordinates]:
         """From a little text, at the lowest budget, where the most units are routed."""
-        found, count = {}, max(1, PROBE_TOKENS // self.batches.length)
+        found, count = dict[str, Coordinates](), max(1, PROBE_TOKENS // self.batches.length)
         if self.processes.sharded:  # FSDP must see its root module called before any of the shards is
             self.student.learning()
             with torch.no_grad():

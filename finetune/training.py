@@ -120,7 +120,7 @@ def _train(run: "_Run", repository: Any) -> bool:
         stack.enter_context(_with_advice(run.folder, processes.main))
         loop, keeper = run.start(processes)
         metrics = Metrics(run.folder.metrics, processes, run.settings, loop.step)
-        if not loop.run(metrics, partial(run.save, loop), keeper and keeper.note):
+        if not loop.run(metrics, partial(run.save, loop), keeper.note if keeper else None):
             raise KeyboardInterrupt
         if not processes.sharded:  # the main process does the rest alone
             processes.accelerator.end_training()

@@ -51,7 +51,7 @@ def _argument_form(template: Template) -> type | None:
 
     def render(arguments: Any) -> str | None:
         call = {"id": "c00000000", "type": "function", "function": {"name": "f", "arguments": arguments}}
-        chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        chat: Any = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
         with suppress(*TEMPLATE_ERRORS):
             return template.render(chat)
         return None

@@ -61,6 +61,7 @@ def _sniffed(number: int, line: str) -> _Line:
     # One line at a time: over several, the commas in prose defeat the sniffer.
     line, sniffer = line[:SNIFFED_CHARS].rstrip("\n"), csv.Sniffer()
     sniffer.preferred = ["\t", ";", "|", ","]
+    dialect: dict[str, Any]
     try:
         found = sniffer.sniff(line, "".join(sniffer.preferred))
         dialect = {"delimiter": found.delimiter, "skipinitialspace": bool(found.skipinitialspace)}
@@ -71,7 +72,7 @@ def _sniffed(number: int, line: str) -> _Line:
 
 def _header(top: list[_Line], column: str | None) -> _Line:
     """The first line below any titles: those have fewer cells than the table, or a blank line under them."""
-    for above, line in pairwise([None, *top]):
+    for above, line in zip([None, *top], top, strict=False):
         apart = not above or line.number > above.number + 1 or _filled(above.cells) < max(2, _filled(line.cells))
         if apart and known_columns(line.cells, column):
             return line

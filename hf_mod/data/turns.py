@@ -53,7 +53,7 @@ def _turns(turns: list[int], messages: list[Message], text: str, template: Templ
         yield from ((index, _turn(index, messages, text, template)) for index in turns)
         return
     users = [index if message["role"] == "user" else None for index, message in enumerate(messages)]
-    asked = list(accumulate(users, lambda last, user: last if user is None else user))
+    asked: list[int | None] = list(accumulate(users, lambda last, user: last if user is None else user))
     brief, end = template.with_one_tool(), 0
     for index in turns:
         span = None

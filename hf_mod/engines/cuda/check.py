@@ -48,10 +48,10 @@ class Trial:
         theirs = self._once(plain, {unit: decision.keep for unit, decision in decisions.items()} or None)[0]
         errors = [_error(ours.hidden, theirs.hidden)]
         if decisions:
-            margins = [
+            own_margins, margins = (
                 torch.stack([each[unit].margin for unit in decisions]) for each in (decisions, theirs.decisions())
-            ]
-            errors.append(_error(*margins, size=torch.stack([each.score for each in decisions.values()])))
+            )
+            errors.append(_error(own_margins, margins, torch.stack([each.score for each in decisions.values()])))
         for error in errors:
             if not error <= TOLERANCE[ours.hidden.dtype]:
                 return Verdict(wrong=f"on this device its results differ from the plain path's by {error:.1%}")

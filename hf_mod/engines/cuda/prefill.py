@@ -142,11 +142,10 @@ class Prefill:
         return any(routing.bypass for routing in self._routings(unit).values())
 
     def _bypass(self, unit: Unit, order: Sorted | None) -> Tensor | None:
+        index = None if order is None else order.index
         for fate, routing in self._routings(unit).items():
             if routing.bypass:
-                bypass(
-                    self.stream.z, routing.bypass, self.bypassed, self.routes[unit].fates, fate, order and order.index
-                )
+                bypass(self.stream.z, routing.bypass, self.bypassed, self.routes[unit].fates, fate, index)
         return self.bypassed if self._has_bypass(unit) else None
 
     def _room(self, layer: int) -> tuple[Tensor, Tensor]:

@@ -45,7 +45,7 @@ class Routes(dict[Unit, Route]):
         super().__init__(zip(units, map(Route, self.thresholds, self.scores, self.fates), strict=True))
 
     def prepare(self, request: Request) -> None:
-        sets = request.settings, {} if request.prompt is None else request.prompt.settings, {}, {}
+        sets = [request.settings, {} if request.prompt is None else request.prompt.settings, {}, {}]
         thresholds = [_threshold(settings, unit) for unit in self for settings in sets]
         if thresholds != self._uploaded:
             upload(thresholds, self.thresholds.view(-1))

@@ -75,9 +75,8 @@ class Step:
     def _capture(self) -> None:
         graph = torch.cuda.CUDAGraph()
         with _capturing, torch.cuda.stream(_streams(self.plan.device)[0]):
-            linear(
-                torch.zeros_like(self.stream.h), self.plan.attention[0].key
-            )  # makes cuBLAS's workspace for this stream
+            # This makes cuBLAS's workspace for the stream.
+            linear(torch.zeros_like(self.stream.h), self.plan.attention[0].key)
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 self._launch(_streams(self.plan.device)[1])
@@ -87,8 +86,9 @@ class Step:
 
     def _launch(self, side: torch.cuda.Stream | None = None) -> None:
         plan, stream, update = self.plan, self.stream, None
-        for layer, parts in enumerate(zip(plan.attention, plan.mlp, strict=True)):
-            for kind, part in zip(("attention", "mlp"), parts, strict=True):
+        for layer, (attention, mlp) in enumerate(zip(plan.attention, plan.mlp, strict=True)):
+            parts: dict[str, Attention | Mlp] = {"attention": attention, "mlp": mlp}
+            for kind, part in parts.items():
                 route = self.routes.get(unit := Unit(layer, kind))
                 fates, scores, matrices = (
                     route and route.fates,

@@ -36,7 +36,7 @@ _OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, "error_m
 jit: Any = register_jitable(**_OPTIONS, no_cfunc_wrapper=True)
 inlined: Any = register_jitable(**_OPTIONS, no_cfunc_wrapper=True, forceinline=True)
 # Numba's own annotation keeps the decorated function's signature. But callers pass values and no typing context.
-intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = extending.intrinsic
+intrinsic: Callable[..., Callable[..., Any]] = extending.intrinsic
 
 
 def _pointer_to(kind: Any) -> Any:
