@@ -52,8 +52,8 @@ def _turns(turns: list[int], messages: list[Message], text: str, template: Templ
     if len(messages) <= WHOLE_MESSAGES:
         yield from ((index, _turn(index, messages, text, template)) for index in turns)
         return
-    users = [index if message["role"] == "user" else None for index, message in enumerate(messages)]
-    asked: list[int | None] = list(accumulate(users, lambda last, user: last if user is None else user))
+    users = (index if message["role"] == "user" else -1 for index, message in enumerate(messages))
+    asked = [None if index < 0 else index for index in accumulate(users, max)]
     brief, end = template.with_one_tool(), 0
     for index in turns:
         span = None
