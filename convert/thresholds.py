@@ -84,9 +84,14 @@ def _route(decoder: MoDModel, samples: Samples, prompt: bool, capacities: Tensor
 
 
 def _rows_to_route(budgets: Sequence[float], own: int) -> list[int]:
-    rows = sorted({0, own, len(budgets) - 1})
-    wide = [(low, high) for low, high in pairwise(rows) if budgets[high] - budgets[low] > WIDEST_STEP]
-    return sorted({*rows, *((low + high) // 2 for low, high in wide)})
+    rows = {0, own, len(budgets) - 1}
+    while between := {
+        (low + high) // 2
+        for low, high in pairwise(sorted(rows))
+        if high > low + 1 and budgets[high] - budgets[low] > WIDEST_STEP + 1e-9
+    }:
+        rows |= between
+    return sorted(rows)
 
 
 @torch.no_grad()

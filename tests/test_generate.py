@@ -35,7 +35,7 @@ def test_generate_options_change_the_text(converted):
 
 @pytest.mark.parametrize("budget", [1.0, 0.8])
 def test_generate_reports_the_prompt_apart_from_the_answer(budget, no_grad):
-    model, tokenizer = tiny.routed(prompt_budget=0.8), tiny.tokenizer()
+    model, tokenizer = tiny.routed(prompt_budget=0.8, prompt_tail=16), tiny.tokenizer()
     budgets = {"budget": budget, "prompt_budget": 0.5}
     result = generate(model, PROMPT, max_new_tokens=12, chat=False, tokenizer=tokenizer, **budgets)
     ids = model.generate(IDS, max_new_tokens=12, trace=(trace := Trace()), **budgets)

@@ -137,8 +137,8 @@ def routed(name="llama", preset="retrofit", *, attention=None, dtype=torch.float
 
 
 def prompts_alone(**routing):
-    """A Llama with routers for prompts, at prompt budget 0.6, and none for other tokens."""
-    return routed(**{"prompt_budget": 0.6, "budget": 1.0, "budgets": [1.0]} | routing)
+    """A Llama with routers for prompts, at prompt budget 0.6 with a tail of 16, and none for other tokens."""
+    return routed(**{"prompt_budget": 0.6, "prompt_tail": 16, "budget": 1.0, "budgets": [1.0]} | routing)
 
 
 def token_ids(rows, length, seed=0):

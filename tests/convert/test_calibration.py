@@ -14,16 +14,18 @@ from hf_mod.convert.stream import Stream
 from hf_mod.evaluate import evaluate
 
 IDS = tiny.token_ids(2, 100) % 94
+LENGTH = 726  # 512 tokens are routed, as in a budget's definition: in so narrow a model, attention is most of the cost
 
 
 @pytest.fixture(scope="module")
-def for_prompts(source, text):
-    convert(source, source.parent / "for-prompts", data=text, prompt_budget=0.625, tokens=16_384)
+def for_prompts(text, tmp_path_factory):
+    source = tiny.save_dense(tmp_path_factory.mktemp("long") / "dense", max_position_embeddings=LENGTH)
+    convert(source, source.parent / "for-prompts", data=text, prompt_budget=0.625, tokens=16_384, length=LENGTH)
     return source.parent / "for-prompts"
 
 
-def test_without_a_budget_the_answers_run_the_original(for_prompts, source):
-    model, dense = AutoModelForCausalLM.from_pretrained(for_prompts), AutoModelForCausalLM.from_pretrained(source)
+def test_without_a_budget_the_answers_run_the_original(for_prompts):
+    model, dense = map(AutoModelForCausalLM.from_pretrained, (for_prompts, for_prompts.parent / "dense"))
     assert (model.config.budget, model.config.prompt_budget, len(model.model.routes)) == (1.0, 0.625, 0)
     torch.testing.assert_close(model(IDS).logits, dense(IDS).logits, atol=1e-4, rtol=1e-4)
     assert not torch.allclose(model(IDS, prompt_length=90).logits[:, -1], dense(IDS).logits[:, -1], atol=1e-3)
@@ -31,7 +33,7 @@ def test_without_a_budget_the_answers_run_the_original(for_prompts, source):
 
 @pytest.mark.parametrize("budget", [0.45, 0.625, 0.75, 0.9])
 def test_one_checkpoint_realises_every_prompt_budget_on_the_users_text(for_prompts, text, budget):
-    figures = evaluate(for_prompts, text, prompt_budget=budget)
+    figures = evaluate(for_prompts, text, prompt_budget=budget, length=LENGTH)
     assert figures["realised_prompt_budget"] == pytest.approx(budget, abs=0.02)
 
 
@@ -41,12 +43,12 @@ def test_the_last_layer_is_closed_to_a_prompt(for_prompts):
     assert capacities[:3, 0].all()
 
 
-def test_prompt_routers_damage_the_answer_less_than_those_for_every_token(for_prompts, source, text):
-    every = convert(source, data=text, budget=0.625, tokens=16_384).model
+def test_prompt_routers_damage_the_answer_less_than_those_for_every_token(for_prompts, text):
+    every = convert(for_prompts.parent / "dense", data=text, budget=0.625, tokens=16_384, length=LENGTH).model
     borrowed = AutoModelForCausalLM.from_pretrained(for_prompts)
     borrowed.model.prompt_routes, borrowed.model.prompt_table = every.routes, every.budget_table
     borrowed.config.prompt_budgets, every.budget_table.prompt = every.config.budgets, True
-    ours, theirs = evaluate(for_prompts, text), evaluate(borrowed, text)
+    ours, theirs = (evaluate(model, text, length=LENGTH) for model in (for_prompts, borrowed))
     assert ours["realised_prompt_budget"] < theirs["realised_prompt_budget"] + 0.02
     assert ours["kl"] < 0.7 * theirs["kl"]
 

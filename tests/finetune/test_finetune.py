@@ -103,7 +103,7 @@ def test_a_diverging_run_stops_and_leaves_nothing(converted, text, tmp_path):
 @pytest.mark.parametrize("train", ["lora", "all"])
 def test_a_trained_backbone_is_compared_with_the_original(train, run, source, converted, text):
     out = source.parent / train  # beside the source, where `eval` looks for it
-    short = "--steps", 8, "--length", 32
+    short = "--steps", 8, "--length", 32, "--keep", "last"
     result = run("finetune", converted, out, "--data", text, "--train", train, *short, "--backbone-rate", 1e-3)
     assert "no longer the original" in result.out
     assert "no longer the original" in (out / "README.md").read_text()
@@ -123,7 +123,7 @@ def test_a_trained_backbone_is_compared_with_the_original(train, run, source, co
 
 
 def test_a_missing_original_is_said(converted, text, tmp_path, run):
-    finetune(converted, tmp_path / "out", data=text, train="lora", steps=2, length=16)
+    finetune(converted, tmp_path / "out", data=text, train="lora", steps=2, length=16, keep="last")
     result = run("eval", tmp_path / "out", "--data", text, "--windows", 1, "--json")
     assert "--reference" in result.err
     assert result.json()["reference"] is None
@@ -143,7 +143,7 @@ def test_an_adapter_reloads_to_the_logits_of_the_merged_model(name, text, tmp_pa
     convert(
         tiny.save_dense(tmp_path / "dense", name, max_position_embeddings=32), tmp_path / "base", data=text, tokens=512
     )
-    options = {"data": text, "train": "lora", "lora_rank": 2, "steps": 8, "backbone_rate": 1e-2}
+    options = {"data": text, "train": "lora", "lora_rank": 2, "steps": 8, "backbone_rate": 1e-2, "keep": "last"}
     finetune(tmp_path / "base", tmp_path / "merged", **options)
     finetune(tmp_path / "base", tmp_path / "adapter", adapter=True, **options)
     ids, load = tiny.token_ids(2, 30), AutoModelForCausalLM.from_pretrained
@@ -201,7 +201,7 @@ def in_full_precision(converted, text, tmp_path_factory):
     ids=str,
 )
 def test_half_precision_stays_near_full(train, options, in_full_precision, converted, text, tmp_path):
-    finetune(converted, tmp_path / "half", data=text, train=train, steps=4, batch_size=2, **options)
+    finetune(converted, tmp_path / "half", data=text, train=train, steps=4, batch_size=2, keep="last", **options)
     half, full = history(tmp_path / "half"), in_full_precision(train)
     assert half[0]["kl"] != full[0]["kl"]
     assert [row["kl"] for row in half] == pytest.approx([row["kl"] for row in full], rel=0.15)

@@ -55,8 +55,8 @@ def test_conversion_keeps_the_source_and_realises_each_budget(mode, text, run, t
 @modes("mixtral-integrated", "qwen3_moe-staged", "olmoe-integrated")
 def test_lora_trains_the_experts_merged_or_as_an_adapter(mode, text, tmp_path):
     options = {"data": text, "train": "lora", "steps": 4, "backbone_rate": 1e-2, "lora_rank": 2, "length": 32}
-    finetune(mode, tmp_path / "merged", **options)
-    finetune(mode, tmp_path / "adapter", adapter=True, **options)
+    finetune(mode, tmp_path / "merged", keep="last", **options)
+    finetune(mode, tmp_path / "adapter", keep="last", adapter=True, **options)
     before, after = weights(mode), weights(tmp_path / "merged")
     experts = [name for name in before if ".experts." in name]
     assert experts
@@ -70,7 +70,7 @@ def test_lora_trains_the_experts_merged_or_as_an_adapter(mode, text, tmp_path):
 def test_routers_train_alone_from_a_checkpoint_that_transformers_saved(mode, text, tmp_path):
     AutoModelForCausalLM.from_pretrained(mode).save_pretrained(tmp_path / "saved", max_shard_size=20_000)
     tiny.tokenizer().save_pretrained(tmp_path / "saved")
-    finetune(tmp_path / "saved", tmp_path / "out", data=text, steps=3, length=32)
+    finetune(tmp_path / "saved", tmp_path / "out", data=text, steps=3, length=32, keep="last")
     before, after = weights(mode), weights(tmp_path / "out")
     assert before.keys() == after.keys()
     changed = {name.split(".")[1] for name in before if not torch.equal(before[name], after[name])}

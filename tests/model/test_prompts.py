@@ -203,7 +203,7 @@ def test_saved_and_loaded_with_another_prompt_budget(tmp_path):
 
 
 def test_a_missing_set_of_routers_is_named_and_can_be_added(tmp_path):
-    model = tiny.routed()
+    model = tiny.routed(prompt_tail=TAIL)
     model.save_pretrained(tmp_path)
     for ask in (
         lambda: model.set_prompt_budget(0.6),

@@ -41,7 +41,7 @@ def test_the_card_gives_what_was_measured_and_its_conditions(converted):
     assert card(converted).data.library_name == "transformers"
     assert card(converted).data.base_model is None
     assert row(read_steps(converted)[0].results) in card(converted).text
-    assert re.search(r"`docs.txt`, in windows held out.*4 x 128 tokens, float32", card(converted).text)
+    assert re.search(r"`docs.txt`, in windows held out.*10 x 128 tokens, float32", card(converted).text)
     assert "](capacity.png)" in card(converted).text
     assert (converted / "capacity.png").read_bytes().startswith(b"\x89PNG")
 
@@ -158,7 +158,7 @@ def test_names_stay_text(source, text, tmp_path):
     convert(dense, out := tmp_path / f'"{name}', data=data, column=name, tokens=256)
     page = MarkdownIt().enable("table").render(card(out).text)
     assert not re.search('<b>|<em>x|href="z"', page)
-    assert (page.count("<h1>"), page.count("<pre>"), page.count("<table>")) == (1, 3, 2)
+    assert (page.count("<h1>"), page.count("<pre>"), page.count("<table>")) == (1, 3, 3)
     assert page.count("&lt;b&gt;*x*|`{{ 7 }}`") == 9
     for example in blocks(out, "python"):
         compile(example, "card", "exec")
@@ -169,7 +169,7 @@ def test_recording_adds_a_measurement_or_replaces_the_same_one(folder, source, t
     other = record_evaluation(folder, text, windows=2, budget=0.5, reference=source)
     again = record_evaluation(folder, text, windows=2, budget=0.75)
     assert [step.results for step in read_steps(folder)[1:]] == [other, again]
-    assert card(folder).text.count("| Perplexity") == 3
+    assert card(folder).text.count("| Perplexity |") == 3
     assert row(other) in card(folder).text
     assert "--data docs.txt --budget 0.5 --reference dense --windows 2 --length 128" in blocks(folder, "sh")[0]
 

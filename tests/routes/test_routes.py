@@ -228,10 +228,10 @@ def test_a_failed_write_leaves_nothing(run, saved, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-ALONE = {"budget": 1.0, "budgets": [1.0], "prompt_budget": 0.6}
+ALONE = {"budget": 1.0, "budgets": [1.0], "prompt_budget": 0.6, "prompt_tail": 16}
 
 
-@pytest.mark.parametrize("routing", [ALONE, {"prompt_budget": 0.6}], ids=["alone", "both"])
+@pytest.mark.parametrize("routing", [ALONE, {"prompt_budget": 0.6, "prompt_tail": 16}], ids=["alone", "both"])
 def test_every_prompt_budget_is_a_real_forward_pass(tmp_path, routing, no_grad):
     model = tiny.routed(**routing)
     view = view_of(tmp_path, model, prompt_budget=0.55, answer=" It did.")

@@ -130,7 +130,7 @@ def test_a_long_text_stays_within_reach(open_page):
 
 
 def test_a_prompt_is_shown_in_its_three_parts_at_each_prompt_budget(open_page, no_grad):
-    model, answer = tiny.routed(budget=1.0, budgets=[1.0], prompt_budget=0.6), " It did."
+    model, answer = tiny.prompts_alone(), " It did."
     page, ids = open_page(model, answer=answer), tiny.tokenizer()(TEXT + answer, return_tensors="pt")["input_ids"]
     assert page.inner_text("#setting") == "Prompt budget 0.6"
     assert page.text_content("#text") == TEXT + answer
