@@ -120,6 +120,9 @@ class Study:
         self.scorer.checkpoint(model := self._converted("converted", self.options.model), EVERY_TOKEN)
         return model
 
+    def unmixed(self) -> None:
+        self.scorer.checkpoint(self._converted("unmixed", self.options.model, mix=0), EVERY_TOKEN)
+
     def best(self) -> Path:
         self.scorer.checkpoint(model := self._tuned("best", self.converted(), "best"), EVERY_TOKEN)
         return model

@@ -15,9 +15,11 @@ from hf_mod.convert.varied.quotes import QUOTES, with_quotes
 from hf_mod.convert.varied.writer import Writer
 from hf_mod.data import Example
 from hf_mod.data.samples import Samples
+from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 
 PROSE_ALONE = 5  # the weight of prose where no text of the user's stands beside it
+MOST_TOKENS = 10_000_000
 
 
 def in_turn(weights: Mapping[str, float]) -> Iterator[str]:
@@ -33,6 +35,11 @@ def varied_sets(
     model: MoDForCausalLM, tokenizer: Any, counts: Sequence[int], length: int, seed: int, alone: bool
 ) -> list[list[Samples]]:
     """For each count, that many windows. The sets share no sampled text, but are sampled together."""
+    if (tokens := sum(counts) * length) > MOST_TOKENS:
+        raise MoDError(
+            f"This needs {tokens:,} tokens of varied text, and the limit is {MOST_TOKENS:,}. "
+            "Ask for fewer tokens or windows, or give --data and lower --mix."
+        )
     if tokenizer is None or not tokenizer("a", add_special_tokens=False)["input_ids"]:
         return _without_tokenizer(model, counts, length, seed)
     writer = Writer(tokenizer)

@@ -145,3 +145,8 @@ def test_code_for_measuring_is_never_learnt_from():
     assert {"argparse.py", "decoder.py"} <= {file.name for file in learnt}
     assert "zipapp.py" in {file.name for file in kept}
     assert not learnt.keys() & kept.keys()
+
+
+def test_an_absurd_amount_of_varied_text_is_refused_before_any_is_written():
+    with pytest.raises(MoDError, match="limit is 10,000,000"):
+        mixed_samples(small(), TOKENIZER, TEXT, 10**12, 64, 0)
