@@ -7,7 +7,6 @@ contains the reference, once case, punctuation and articles are dropped. Answers
 import argparse
 import hashlib
 import json
-import re
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from itertools import accumulate, groupby
@@ -23,6 +22,7 @@ from hf_mod import MoDForCausalLM
 from hf_mod.checkpoint.loading import routed_model
 from hf_mod.checkpoint.text import load_tokenizer
 from hf_mod.cli.allocator import reuse_freed_memory
+from hf_mod.compare.marking import is_right
 from hf_mod.convert.sampling import spaced
 from hf_mod.data.turns import shared_length
 from hf_mod.model.trace import Trace
@@ -36,14 +36,6 @@ class Passage(NamedTuple):
     title: str
     text: str
     questions: list[tuple[str, str]]  # each with its reference answer
-
-
-def is_right(answer: str, reference: str) -> bool:
-    said, wanted = (
-        " ".join(word for word in re.findall(r"\w+", text.lower()) if word not in ("a", "an", "the"))
-        for text in (answer, reference)
-    )
-    return f" {wanted} " in f" {said} "
 
 
 @torch.no_grad()

@@ -16,10 +16,11 @@ import gguf
 import torch
 from results import markdown
 
-from hf_mod.bench import load_passages, side, stock_twin
+from hf_mod.bench import load_passages, side
 from hf_mod.checkpoint.configs import routed_config
 from hf_mod.checkpoint.loading import load_model
 from hf_mod.checkpoint.text import load_tokenizer
+from hf_mod.checkpoint.views import stock_twin
 from hf_mod.cli.allocator import reuse_freed_memory
 from hf_mod.quantize import quantized
 from hf_mod.timing import PHASES, spread

@@ -12,14 +12,16 @@ from torch import Tensor
 from hf_mod.convert.allocation import QUANTILES, by_damage, summarise
 from hf_mod.convert.fitting import (
     Regression,
+    clipped,
     copy_router,
     fit_bypass,
     fit_no_ops,
     fit_router,
+    log_excess,
     sensitivity,
     token_damage,
 )
-from hf_mod.convert.sampling import FEWEST_OWN
+from hf_mod.convert.sampling import FEWEST_OWN, spill_stride
 from hf_mod.convert.stream import Stream
 from hf_mod.convert.thresholds import Pass, cuts, fill_table, own_row, setting_at
 from hf_mod.convert.workspace import Workspace
@@ -34,6 +36,7 @@ from hf_mod.model.modeling_mod import MoDForCausalLM
 KEPT_WEIGHT = 0.15  # of a token that runs the unit, in the fit of its bypass
 # The scores' mean and standard deviation under each gate, so that a chosen token gets about its pretrained update.
 SCORES = {"none": (0.0, 1.0), "sigmoid": (4.0, 1.0), "raw": (1.0, 0.1)}
+TEMPERATURE = 1.0
 PROMPT_TEMPERATURE = 1.5  # a token that is copied is nearly certain, and would otherwise send almost no gradient back
 
 Allocation = Callable[[MoDConfig, bool, Tensor], Tensor]  # as `by_damage`
@@ -83,7 +86,7 @@ class _Fit:
         own = torch.tensor([kind == TEXT for kind in samples.kinds], device=stream.x.device)[stream.window]
         self.counted = stream.routed & own if int((stream.free & own).sum()) >= FEWEST_OWN else stream.routed
         self.counted_windows = stream.window[self.counted & stream.free].unique().tolist()
-        work.check_room((len(self.units) + 4) * (stream.x.nbytes + 4 * model.config.hidden_size**2))
+        self.stride = spill_stride(len(self.units), stream.x.nbytes)
 
     def _steps(self, description: str, places: Sequence[int], **state: Tensor) -> Iterator[tuple[int, Unit]]:
         key = f"{self.name}-{description.split()[0].lower()}"
@@ -92,12 +95,18 @@ class _Fit:
 
     def _dense(self, place: int) -> Tensor:
         """The dense stream before the unit at this place."""
-        return self.work.load(f"dense-{place}", self.stream.x.device)[0]["x"]
+        stream, kept = self.stream, place - place % self.stride
+        current, stream.x = stream.x, self.work.load(f"dense-{kept}", stream.x.device)[0]["x"]
+        for unit in self.units[kept:place]:
+            stream.advance(unit, None)
+        dense, stream.x = stream.x, current
+        return dense
 
     def run_dense(self) -> None:
         stream, work = self.stream, self.work
         for place in work.steps("dense", "Running the dense model", range(len(self.units)), {"x": stream.x}):
-            work.save(f"dense-{place}", {"x": stream.x})
+            if place % self.stride == 0:
+                work.save(f"dense-{place}", {"x": stream.x})
             stream.advance(self.units[place], None)
         if not stream.x.isfinite().all():
             raise MoDError("The source model's activations are not finite. Check its weights, or use --dtype float32.")
@@ -126,7 +135,7 @@ class _Fit:
     def _start_gradients(self, gradients: Tensor, seed: int) -> None:
         """For prompts, every window gets the same mean size, so that text with easy answers counts as much."""
         stream = self.stream
-        temperature = PROMPT_TEMPERATURE if stream.prompt else 1.0
+        temperature = PROMPT_TEMPERATURE if stream.prompt else TEMPERATURE
         gradients[stream.predicts] = _output_gradients(self.model, stream.x[stream.predicts], seed, temperature)
         if stream.prompt:
             sizes = stream.by_window(gradients.float().square().sum(1), stream.predicts)
@@ -141,13 +150,13 @@ class _Fit:
         if route.bypass is not None:
             fit_bypass(route.bypass, regression, updates, factor)
             updates -= route.bypass(z).to(updates)
-        damage = token_damage(gradients, factor, updates)
+        damage = token_damage(gradients, factor, clipped(updates))
         self.work.save(f"{self.name}-{unit.name}", {"factor": factor, "damage": damage})
         if unit.kind == "experts":
             picks = stream.picks(unit, normalised)
             logits = picks.logits.gather(1, picks.experts)[free].float()
             return summarise(fit_no_ops(route.router, regression, damage, logits)[self.counted[free]].flatten())
-        return summarise(self._fit_router(unit, regression, damage)[self.counted[free]])
+        return summarise(self._fit_router(unit, regression, damage)[self.counted[free]] + log_excess(updates, factor))
 
     def _fit_router(self, unit: Unit, regression: Regression, damage: Tensor) -> Tensor:
         route = self.stream.routes[unit.name]

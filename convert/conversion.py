@@ -1,6 +1,7 @@
 """The converter: check the request, calibrate, write, and check the result."""
 
 import gc
+import tempfile
 import time
 from contextlib import nullcontext
 from pathlib import Path
@@ -23,19 +24,21 @@ from hf_mod.checkpoint.text import (
 )
 from hf_mod.checkpoint.writing import routing_state
 from hf_mod.convert.checking import check_routed
+from hf_mod.convert.forecast import Forecast, Sizes, held_in
 from hf_mod.convert.job import Job
 from hf_mod.convert.mixing import MIX, check_mix
+from hf_mod.convert.needs import conversion
 from hf_mod.convert.output import Output
 from hf_mod.convert.request import configure, refuse_without_calibration
 from hf_mod.convert.sampling import default_tokens
 from hf_mod.convert.source import Source, without_backbone
-from hf_mod.convert.workspace import beside, temporary
+from hf_mod.convert.workspace import beside, folder_beside, temporary
 from hf_mod.data import Data
 from hf_mod.hub.upload import destination, retry_advice, upload
 from hf_mod.model.choice import check_engine
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
-from hf_mod.progress import note
+from hf_mod.progress import counting_down, note
 
 
 def convert(
@@ -67,6 +70,7 @@ def convert(
     private: bool = False,
     revision: str | None = None,
     load: bool = True,
+    dry_run: bool = False,
 ) -> Any:
     """Give a dense model routers, and return the `MoDForCausalLM` in the source's dtype. The source is left unchanged.
 
@@ -99,6 +103,7 @@ def convert(
         private: Create that repo private, and refuse one that is public.
         revision: The branch to push to.
         load: With False, return None and leave the result in `out`, which may be larger than memory.
+        dry_run: Only print the memory, disk and time to expect, refuse what cannot fit, and return None.
     """
     started = time.monotonic()
     if out is not None:
@@ -128,6 +133,10 @@ def convert(
         raise MoDError("--hold-budget holds --budget, which is 1.0 here. Give a lower one, or leave it out.")
     config.hold_budget = bool(hold_budget)
     tokens, length = tokens or default_tokens(config), window_length(config, length)
+    mix = 1.0 if data is None else MIX if mix is None else mix
+    forecast = _forecast(origin, config, out, (tokens if calibrate else None, length, mix), device, dtype, device_map)
+    if dry_run:
+        return None
     tokenizer = origin.tokenizer(trust_remote_code) if tokenizer is None else tokenizer
     text = None
     if data is not None:
@@ -143,13 +152,14 @@ def convert(
     step = Step("convert", {"preset": preset, **(routing or {}), "calibrate": calibrate, "seed": seed})
     step.settings |= {"capacity": config.capacity, "trust_remote_code": trust_remote_code}
     step.settings |= {"hold_budget": config.hold_budget, "subfolder": subfolder, "source_revision": source_revision}
-    with nullcontext() if out is None else staged(Path(out)) as folder, torch.random.fork_rng(devices=[]):
+    staging = nullcontext() if out is None else staged(Path(out))
+    with staging as folder, torch.random.fork_rng(devices=[]), counting_down(forecast.phases):
         _open(origin, config, step, rehearse=calibrate or out is None)
         torch.default_generator.manual_seed(seed)
         if calibrate:
             step.set_data(data)
             step.settings |= {"budget": config.budget, "prompt_budget": prompt_budget, "column": column}
-            job = Job(text, tokenizer, tokens, length, 1.0 if text is None else MIX if mix is None else mix, seed)
+            job = Job(text, tokenizer, tokens, length, mix, seed)
             with temporary(None) if out is None else beside(Path(out)) as work:
                 state = job.run(origin.load(device, dtype, device_map), origin.expected, config, engine, work, step)
             gc.collect()
@@ -162,6 +172,19 @@ def convert(
     if repository is not None:
         upload(Path(out), repository, retry_advice(out, repository))
     return open_model(out, "cpu", "auto")[0] if load else None
+
+
+def _forecast(
+    source: Source, config: MoDConfig, out: Name | None, text: tuple[Any, ...], device: Any, dtype: Any, device_map: Any
+) -> Forecast:
+    """`text` has the tokens, their windows' length and the mix."""
+    device = pick_device(device) if device or source.model is None else source.model.device
+    forecast = conversion(Sizes(config, device, pick_dtype(dtype, device)), *text)
+    folder = Path(tempfile.gettempdir()) if out is None else folder_beside(Path(out))
+    advice = "Try --dtype bfloat16, --device-map auto or fewer --tokens. --no-calibrate needs little."
+    unsure = device_map is not None or source.model is not None  # it has more devices, or holds its weights already
+    forecast.check(folder, advice, spread=unsure, held=0 if out is None else held_in(folder))
+    return forecast
 
 
 def _open(source: Source, config: MoDConfig, step: Step, rehearse: bool) -> None:

@@ -11,6 +11,7 @@ METRIC_FLOOR = 0.05
 DAMAGE_FLOOR = 0.02  # of the mean damage
 ROUTER_ROUNDS = 2
 LARGEST_SURPRISE = 8.0  # a token counts as at most this many times its predicted damage
+LARGEST_UPDATE = 4.0  # in any fit, as a multiple of the median norm
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
@@ -59,6 +60,18 @@ def _squared_size(errors: Tensor, factor: Tensor) -> Tensor:
     return (errors @ factor).square().sum(1)
 
 
+def clipped(updates: Tensor) -> Tensor:
+    """An attention sink's activations are a hundred times the usual size. One such token would outweigh all others."""
+    norms = updates.norm(dim=1, keepdim=True)
+    return updates * (LARGEST_UPDATE * norms.median() / norms.clamp(min=1e-30)).clamp(max=1)
+
+
+def log_excess(errors: Tensor, factor: Tensor) -> Tensor:
+    """How much clipping hides of a unit's damage. No router is sure to spot a rare sink, so all tokens bear it."""
+    whole, kept = (_squared_size(each, factor).sum() + 1e-30 for each in (errors, clipped(errors)))
+    return (whole / kept).log()
+
+
 def token_damage(gradients: Tensor, factor: Tensor, errors: Tensor) -> Tensor:
     """[tokens]: the damage of each token's error, as `‖e L‖²` times a weight for how much that token matters.
 
@@ -79,7 +92,7 @@ def _assign(layer: Affine, weight: Tensor, bias: Tensor) -> None:
 
 def fit_bypass(bypass: Bypass, regression: Regression, updates: Tensor, factor: Tensor) -> None:
     """Regress the updates on `z`, and spend the bypass's rank where the output is sensitive."""
-    matrix, mean = regression.fit(updates, BYPASS_RIDGE)
+    matrix, mean = regression.fit(clipped(updates), BYPASS_RIDGE)
     seen = matrix @ factor
     variances, directions = torch.linalg.eigh(_solvable(seen.T @ regression.covariance @ seen))
     rank = len(bypass.down.weight)

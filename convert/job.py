@@ -17,9 +17,9 @@ from hf_mod.convert.source import attach_routing
 from hf_mod.convert.workspace import Workspace
 from hf_mod.data import Tokens
 from hf_mod.data.samples import Samples
-from hf_mod.evaluate import measure
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.modeling_mod import MoDForCausalLM
+from hf_mod.scoring import measure
 
 CHECK_WINDOWS = 4  # of those that were fitted on, if none could be held out
 

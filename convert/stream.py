@@ -15,7 +15,10 @@ from hf_mod.model.modeling_mod import MoDModel
 from hf_mod.model.prompts import routed_tokens
 from hf_mod.model.units import Stage
 
-TOKENS_AT_ONCE = 1024  # on a CPU; an accelerator needs more to be busy
+
+def tokens_at_once(device: torch.device) -> int:
+    """An accelerator needs more to be busy."""
+    return 1024 if device.type == "cpu" else 8192
 
 
 def batch_of(decoder: MoDModel, samples: Samples) -> Batch:
@@ -39,7 +42,7 @@ class Stream:
         self.decoder, self.prompt, self.layers = decoder, prompt, decoder.stock_layers()
         self.routes, table = decoder.routing(prompt)
         device = table.thresholds.device
-        groups = samples.split(max(1, TOKENS_AT_ONCE * (1 if device.type == "cpu" else 8) // samples.length))
+        groups = samples.split(max(1, tokens_at_once(device) // samples.length))
         self.batches = [batch_of(decoder, group) for group in groups]
         self.x = torch.cat([decoder.embed(batch) for batch in self.batches])
         self.first = torch.cat([batch.first for batch in self.batches])

@@ -19,7 +19,7 @@ from hf_mod.convert.stream import Stream
 from hf_mod.data.samples import Samples
 from hf_mod.model.budgets import NONE_PASS, Setting, even_capacities, runs_dense
 from hf_mod.model.modeling_mod import MoDModel
-from hf_mod.progress import track
+from hf_mod.progress import progress, track
 
 OTHER_BUDGET_TOKENS = 2560  # the model's own budget gets all of the text
 CAPACITY_TOKENS = 6144
@@ -101,17 +101,20 @@ def fill_table(
     """Store `capacities`, [budgets, units], with their thresholds. `own`: the pass at the model's budget, if made."""
     table, main = decoder.routing(prompt)[1], own_row(decoder, prompt)
     budgets = table.budgets(decoder.config)
-    own = own or _route(decoder, samples, prompt, capacities, main)
-    # Windows differ in how much they skip. Picked evenly from the least to the most, a few stand for them all.
-    ranked = own.saved.argsort(stable=True)[: int(own.saved.isfinite().sum())].tolist()
-    few, rows = samples[spaced(ranked, -(-OTHER_BUDGET_TOKENS // samples.length))], _rows_to_route(budgets, main)
-    passes = [
-        own if row == main else _route(decoder, few, prompt, capacities, row)
-        for row in track(rows, "Setting thresholds", show)
-    ]
+    rows = _rows_to_route(budgets, main)
+    with progress("Setting thresholds", len(rows), show) as advance:
+        passes = {main: own or _route(decoder, samples, prompt, capacities, main)}
+        advance()
+        # Windows differ in how much they skip. Picked evenly from the least to the most, a few stand for them all.
+        saved = passes[main].saved
+        ranked = saved.argsort(stable=True)[: int(saved.isfinite().sum())].tolist()
+        few = samples[spaced(ranked, -(-OTHER_BUDGET_TOKENS // samples.length))]
+        for row in set(rows) - {main}:
+            passes[row] = _route(decoder, few, prompt, capacities, row)
+            advance()
     weights = [np.interp(budgets, [budgets[row] for row in rows], alone) for alone in np.eye(len(rows))]
     thresholds = torch.einsum(
-        "pb,pbu->bu", torch.tensor(np.array(weights)).float(), torch.stack([p.cuts for p in passes])
+        "pb,pbu->bu", torch.tensor(np.array(weights)).float(), torch.stack([passes[row].cuts for row in rows])
     )
     table.capacities, table.thresholds = capacities.to(table.capacities), thresholds.to(table.thresholds)
 

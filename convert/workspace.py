@@ -66,14 +66,6 @@ class Workspace:
                 file.unlink()
         self.save(_OWNER, {}, owner)
 
-    def check_room(self, needed: int) -> None:
-        free = shutil.disk_usage(self.folder).free + sum(file.stat().st_size for file in self.folder.iterdir())
-        if needed > free:
-            raise MoDError(
-                f"Calibration needs {needed / 1e9:.1f} GB of disk for a while, and {free / 1e9:.1f} GB is free. "
-                "Make room, or lower --tokens."
-            )
-
     def steps(self, key: str, description: str, items: Sequence[T], state: Mapping[str, Tensor]) -> Iterator[T]:
         """The items that are still to do. `state` has all that one leaves for the next, and is restored in place."""
         start = 0
@@ -98,10 +90,14 @@ def temporary(parent: Path | None) -> Iterator[Workspace]:
         yield Workspace(Path(folder))
 
 
+def folder_beside(out: Path) -> Path:
+    return out.with_name(f"{out.name}.calibration")
+
+
 @contextmanager
 def beside(out: Path) -> Iterator[Workspace]:
     """For the conversion that is staging `out`. It outlasts an interruption if it holds work that is worth keeping."""
-    work, keep = Workspace(out.with_name(f"{out.name}.calibration"), resumable=True), False
+    work, keep = Workspace(folder_beside(out), resumable=True), False
     folder = work.folder
     if os.path.lexists(folder) and _OWNER not in work and (not folder.is_dir() or any(folder.iterdir())):
         raise MoDError(f"{folder} is in the way: conversion keeps its progress there. Move it, or choose another name.")

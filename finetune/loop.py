@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from hf_mod.data.samples import Samples, prompt_length
-from hf_mod.evaluate import measure
 from hf_mod.finetune.batches import Batches, Totals
 from hf_mod.finetune.coordinates import Coordinates, find_coordinates
 from hf_mod.finetune.metrics import Metrics, Trend
@@ -26,6 +25,7 @@ from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.flops import Costs
 from hf_mod.progress import progress
+from hf_mod.scoring import measure
 
 PROBE_TOKENS = 2048
 ENOUGH_SCORED = 256  # tokens in a step, for the full rate
@@ -67,7 +67,7 @@ class Loop:
     ) -> bool:
         """Train to the end, or to a signal. Returns whether it was the end. Either way the last step is saved."""
         settings, stopped, started = self.settings, False, time.monotonic() - self.seconds
-        bar = progress("Training", self.planned_steps, self.processes.main, done=self.step, timed=False)
+        bar = progress("Training", self.planned_steps, self.processes.main, done=self.step, share=lambda: self.done)
         with stop_requests() as stop_requested, bar as advance:
             while self.done < 1 and not stopped:
                 row = self._train_step()
@@ -80,8 +80,7 @@ class Loop:
                 metrics.add(row)
                 if stopped or self.done >= 1 or (settings.save_every and self.step % settings.save_every == 0):
                     save()
-                left = self.seconds * max(0.0, 1 - self.done) / max(self.done, 1e-9)
-                advance(self.trend.status(left))  # last, because a signal may have closed what this goes to
+                advance(self.trend.status())  # last, because a signal may have closed what this goes to
         return not stopped and not (self.processes.count == 1 and stop_requested())
 
     @property

@@ -55,7 +55,7 @@ class Trend:
     def note_held_out(self, figures: dict[str, Any]) -> None:
         self.held_out[1:] = [figures["kl" if self.figure == "kl" else "loss"]]
 
-    def status(self, seconds_left: float) -> str:
+    def status(self) -> str:
         parts = []
         if self.recent:
             values, budgets, scored = np.array(self.recent).T
@@ -63,8 +63,7 @@ class Trend:
             parts.append(f"budget {budgets.mean():.3f} of {self.target:g}")
         if self.held_out:
             parts.append("held out " + " to ".join(f"{value:.3f}" for value in self.held_out))
-        minutes, seconds = divmod(int(seconds_left), 60)
-        return ", ".join([*parts, f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d} left"])
+        return ", ".join(parts)
 
 
 def plot(metrics: Path, picture: Path) -> None:

@@ -27,6 +27,11 @@ def _is_set(variable: str, default: str = "false") -> bool:
     return os.environ.get(variable, default).lower() in ("true", "1", "full_shard")
 
 
+def shards() -> int:
+    """How many processes share the weights out."""
+    return int(os.environ.get("WORLD_SIZE", 1)) if _is_set("ACCELERATE_USE_FSDP") else 1
+
+
 def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "full_tensor")
 
@@ -53,7 +58,7 @@ class Processes:
         if _is_set("ACCELERATE_USE_DEEPSPEED") or _is_set("ACCELERATE_USE_MEGATRON_LM"):
             raise MoDError("DeepSpeed and Megatron are not supported. Launch with DDP or FSDP2.")
         launched = int(os.environ.get("WORLD_SIZE", 1))
-        self.sharded = _is_set("ACCELERATE_USE_FSDP") and launched > 1
+        self.sharded = shards() > 1
         unsupported = _is_set("FSDP_CPU_RAM_EFFICIENT_LOADING") or _is_set("FSDP_OFFLOAD_PARAMS")
         # Weights that stayed gathered after a pass without gradients would be taken for the ones to train.
         unsupported |= not _is_set("FSDP_RESHARD_AFTER_FORWARD", "true")

@@ -23,7 +23,7 @@ WINDOWS_A_MINUTE = 16  # to write for a run that only the clock ends
 MOST_ROUNDS, LEAST_MIX = 8, 0.05  # by default, a very long run mixes in less, and does not learn its samples by heart
 
 
-def _most(settings: Settings) -> int:
+def most_windows(settings: Settings) -> int:
     most = min(MOST_WINDOWS, math.ceil(MOST_TOKENS / (settings.length or 1)))
     return most if settings.max_minutes is None else min(most, math.ceil(WINDOWS_A_MINUTE * settings.max_minutes))
 
@@ -45,7 +45,9 @@ def write_samples(
     share = 1.0 if alone else settings.mix or 0.0
     if not share:
         return None
-    count = max(min(math.ceil(share * windows) or MOST_WINDOWS, _most(settings)), math.ceil(share * to_calibrate))
+    count = max(
+        min(math.ceil(share * windows) or MOST_WINDOWS, most_windows(settings)), math.ceil(share * to_calibrate)
+    )
     count += settings.eval_windows * alone
     write = partial(varied_samples, model, tokenizer, count, settings.length or 0, settings.seed + 1, alone)
     return processes.from_main(write)

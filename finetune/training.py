@@ -21,6 +21,7 @@ from hf_mod.checkpoint.recipe import Step, record
 from hf_mod.checkpoint.staging import check_free, flush, staged
 from hf_mod.checkpoint.text import check_text, find_tokenizer, load_examples, load_tokenizer
 from hf_mod.checkpoint.writing import routing_state, write_checkpoint
+from hf_mod.convert.forecast import Forecast, Sizes, held_in
 from hf_mod.convert.thresholds import recalibrate, regrid
 from hf_mod.data import TOKEN_LIMIT, Packed
 from hf_mod.data.samples import Samples
@@ -30,7 +31,8 @@ from hf_mod.finetune.choices import gather
 from hf_mod.finetune.keeping import Keeper, Weights
 from hf_mod.finetune.loop import Loop, planned_steps
 from hf_mod.finetune.metrics import PLOT, Metrics, plot
-from hf_mod.finetune.processes import Processes
+from hf_mod.finetune.needs import THRESHOLD_TOKENS, training
+from hf_mod.finetune.processes import Processes, shards
 from hf_mod.finetune.saving import backbone_tensors, write_adapter
 from hf_mod.finetune.settings import Settings, resolve
 from hf_mod.finetune.state import ResumeError, RunFolder
@@ -41,10 +43,9 @@ from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model_cards import write_card
 from hf_mod.model_cards.inheritance import Parent
-from hf_mod.progress import note
+from hf_mod.progress import counting_down, note
 
 RECIPE = "training.yaml"
-THRESHOLD_TOKENS = 32_768  # at most; a short run uses no more than it trains on
 
 
 def finetune(
@@ -53,6 +54,7 @@ def finetune(
     *,
     recipe: Name | None = None,
     resume: bool = False,
+    dry_run: bool = False,
     engine: str = "auto",
     push_to_hub: str | None = None,
     private: bool = False,
@@ -70,6 +72,7 @@ def finetune(
         out: A new folder for the result.
         recipe: A YAML file of settings.
         resume: Go on with the unfinished run for `out`. Its settings are the defaults.
+        dry_run: Only print the memory, disk and time to expect, and refuse what cannot fit.
         engine: "auto", "torch", "cpu" or "cuda", for the passes without gradients: the teacher's, sampling,
             calibration and evaluation. It is not one of the run's settings, so a resumed run may use another.
         push_to_hub: A repo to push `out` to. The right to write to it is checked before the work starts.
@@ -86,14 +89,19 @@ def finetune(
     if not written:
         _check_free(out, folder)
     repository = destination(push_to_hub, private, revision)
+    main = os.environ.get("RANK", "0") == "0"
     if written:
         note(f"The run had already written {out}.")
-        main = os.environ.get("RANK", "0") == "0"
     else:
         run = _Run(model, out, gather(recipe, settings), resume, engine)
         if repository is not None and run.settings.adapter:
             raise MoDError("--push-to-hub takes whole checkpoints. Leave out --adapter, or use `hf upload` afterwards.")
-        main = _train(run, repository)
+        forecast = run.forecast(main)
+        if not dry_run:
+            with counting_down(forecast.phases):
+                main = _train(run, repository)
+    if dry_run:
+        return
     if main and written:
         _tidy(out, folder)
     if main and repository is not None:
@@ -180,6 +188,15 @@ class _Run:
         self.facts: dict[str, Any] = {}
         if self.saved:
             resuming.check_same_settings(self.saved, self.settings)
+
+    def forecast(self, show: bool) -> Forecast:
+        settings, device = self.settings, pick_device(self.settings.device)
+        teacher = self.dense is not None or (settings.train == "all" and settings.has_original(self.config))
+        sizes = Sizes(self.config, device, pick_dtype(settings.dtype, device))
+        forecast = training(sizes, settings, [] if self.saved else self.missing, teacher, shards())
+        advice = "Try --gradient-checkpointing, --dtype bfloat16, a lower --length or --batch-size, or FSDP."
+        forecast.check(self.folder.path, advice, show=show, held=held_in(self.folder.path))
+        return forecast
 
     def start(self, processes: Processes) -> tuple[Loop, Keeper | None]:
         """A run from scratch has no weights to choose from."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from hf_mod.checkpoint.arguments import Capacity, check_count
 from hf_mod.checkpoint.configs import routed_config
@@ -16,6 +16,7 @@ from hf_mod.checkpoint.devices import dtype_name
 from hf_mod.checkpoint.loading import routed_model
 from hf_mod.checkpoint.names import Name
 from hf_mod.checkpoint.text import load_tokenizer, load_windows
+from hf_mod.checkpoint.views import stock_twin
 from hf_mod.data import Data, Tokens, check_data, describe_data
 from hf_mod.memory import peak_bytes, weight_bytes
 from hf_mod.model.errors import MoDError
@@ -177,13 +178,3 @@ def load_passages(
             "Give more, or lower --prompt-tokens and --new-tokens."
         )
     return passages[torch.arange(count) % len(passages)]
-
-
-def stock_twin(model: MoDForCausalLM) -> PreTrainedModel:
-    """Transformers' own model for the backbone, sharing its weights."""
-    backbone = model.model.backbone
-    with torch.device("meta"):
-        stock = AutoModelForCausalLM.from_config(copy.deepcopy(backbone.config), trust_remote_code=False)
-    setattr(stock, stock.base_model_prefix, backbone)
-    stock.lm_head, stock.generation_config = model.lm_head, model.generation_config
-    return stock.eval()

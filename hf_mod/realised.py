@@ -1,16 +1,29 @@
 """The budgets that some passes realised, in all and on either side of a prompt's end."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from hf_mod.model.report import RoutingReport
 
 
-def realised_budgets(reports: Sequence[RoutingReport]) -> dict[str, float | None]:
+class Spending(NamedTuple):
+    """As much of a report as its budgets need, to keep for many passes."""
+
+    flops: Tensor
+    dense_flops: Tensor
+    prompt: Tensor
+
+
+def spending(report: RoutingReport) -> Spending:
+    return Spending(report.flops, report.dense_flops, report.prompt)
+
+
+def realised_budgets(reports: Sequence[RoutingReport | Spending]) -> dict[str, float | None]:
     """The prompt's tail counts with the answer. Both parts are None if no token followed a prompt budget."""
 
-    def share(among: Callable[[RoutingReport], Tensor | slice]) -> float:
+    def share(among: Callable[[RoutingReport | Spending], Tensor | slice]) -> float:
         spent = sum(float(report.flops[among(report)].sum()) for report in reports)
         return spent / sum(float(report.dense_flops[among(report)].sum()) for report in reports)
 

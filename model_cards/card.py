@@ -75,6 +75,7 @@ class Card:
         source = self.config.source and public_name(self.config.source)
         text = _template().render(
             config=self.config,
+            chats=(self.folder / "chat_template.jinja").is_file(),
             lowest=LOWEST,
             budget=self.budget,
             source=source,

@@ -1,7 +1,9 @@
 """Settings and fixtures for every test. pytest puts this folder on the path, so any test can `import tiny`."""
 
 import json
+import os
 import random
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -63,6 +65,17 @@ def routes_prompts(tmp_path_factory):
     tiny.prompts_alone().save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if path is None:
+        (pytest.fail if "CI" in os.environ else pytest.skip)("There is no chromium on the PATH.")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
 
 
 @pytest.fixture

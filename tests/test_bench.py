@@ -4,7 +4,8 @@ import pytest
 import tiny
 import torch
 
-from hf_mod.bench import bench, stock_twin
+from hf_mod.bench import bench
+from hf_mod.checkpoint.views import stock_twin
 from hf_mod.memory import peak_bytes
 from hf_mod.timing import speedup, time_generation
 

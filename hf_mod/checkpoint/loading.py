@@ -11,7 +11,7 @@ from hf_mod.checkpoint.devices import pick_device, pick_dtype
 from hf_mod.checkpoint.finite import check_finite
 from hf_mod.checkpoint.names import Name, explained
 from hf_mod.checkpoint.stored import CONSTANT, abridged
-from hf_mod.checkpoint.views import view_of
+from hf_mod.checkpoint.views import view_of, without_routing
 from hf_mod.model.choice import check_engine, choose
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
@@ -72,6 +72,13 @@ def engine_for(model: MoDForCausalLM, engine: str) -> str:
     decoder = model.model
     batch = decoder.batch(torch.zeros(1, 1, dtype=torch.long, device=model.device))
     return choose(engine, decoder, make_request(decoder, batch, None)).engine.name
+
+
+def dense_model(name: Name, routed: MoDForCausalLM, own_budget: bool) -> PreTrainedModel:
+    """The model to compare `routed` with, as accurate as that. One with routers has them off, unless `own_budget`."""
+    exact = engine_for(routed, routed.model.engine) == "cpu"
+    dense = load_model(name, routed.device, torch.float32 if exact else routed.dtype)
+    return without_routing(dense) if isinstance(dense, MoDForCausalLM) and not own_budget else dense
 
 
 def routed_model(

@@ -3,6 +3,9 @@
 import copy
 from typing import Any
 
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
 from hf_mod.model.modeling_mod import MoDForCausalLM
 
 
@@ -21,6 +24,23 @@ def view_of(model: MoDForCausalLM) -> MoDForCausalLM:
     for module in view, view.model:
         vars(module).pop("forward", None)  # offloading binds one to the original, which would read its own config
     return view
+
+
+def without_routing(model: MoDForCausalLM) -> MoDForCausalLM:
+    view = view_of(model)
+    view.set_budget(1.0)
+    view.set_prompt_budget(None)
+    return view
+
+
+def stock_twin(model: MoDForCausalLM) -> PreTrainedModel:
+    """Transformers' own model for the backbone, sharing its weights."""
+    backbone = model.model.backbone
+    with torch.device("meta"):
+        stock = AutoModelForCausalLM.from_config(copy.deepcopy(backbone.config), trust_remote_code=False)
+    setattr(stock, stock.base_model_prefix, backbone)
+    stock.lm_head, stock.generation_config = model.lm_head, model.generation_config
+    return stock.eval()
 
 
 def _copy(module: Any, children: bool) -> Any:

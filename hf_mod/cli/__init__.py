@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from hf_mod.cli import bench, convert, evaluate, finetune, generate, push, routes
+from hf_mod.cli import bench, chat, compare, convert, evaluate, export, finetune, generate, push, routes, serve
 from hf_mod.cli.failures import describe
 from hf_mod.escaping import inert
 
@@ -42,10 +42,14 @@ def _add(name: str, command: Callable[..., None]) -> None:
 _add("convert", convert.command)
 _add("finetune", finetune.command)
 _add("eval", evaluate.command)
+_add("compare", compare.command)
 _add("bench", bench.command)
 _add("generate", generate.command)
+_add("chat", chat.command)
+_add("serve", serve.command)
 _add("routes", routes.command)
 _add("push", push.command)
+_add("export", export.command)
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:

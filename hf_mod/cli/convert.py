@@ -36,6 +36,7 @@ def command(
     engine: options.Engine = "auto",
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Let the tokenizer run its code.")] = False,
     seed: options.Seed = 0,
+    dry_run: options.DryRun = False,
     push_to_hub: push.PushToHub = None,
     private: push.Private = False,
     revision: push.Revision = None,
@@ -72,7 +73,10 @@ def command(
         private=private,
         revision=revision,
         load=False,
+        dry_run=dry_run,
     )
+    if dry_run:
+        return
     show_last_step(out)
     if calibrate and prompt_budget is None and preset == "retrofit" and not routing:
         say("This routes every token. --prompt-budget 0.625 routes only prompts, which costs far less quality.")

@@ -42,6 +42,7 @@ def command(
     recipe: Annotated[str | None, Option(metavar="FILE.yaml", help="Settings, which the flags override.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with the unfinished run in OUT.training.")] = False,
     *,
+    dry_run: options.DryRun = False,
     engine: options.Engine = "auto",
     push_to_hub: push.PushToHub = None,
     private: push.Private = False,
@@ -63,11 +64,12 @@ def command(
         out,
         recipe=recipe,
         resume=resume,
+        dry_run=dry_run,
         engine=engine,
         push_to_hub=push_to_hub,
         private=private,
         revision=revision,
         **given,
     )
-    if os.environ.get("RANK", "0") == "0":
+    if os.environ.get("RANK", "0") == "0" and not dry_run:
         show_last_step(out)

@@ -15,8 +15,9 @@ def command(
     hold_budget: options.HoldBudget = None,
     max_new_tokens: Annotated[int, Option(help="Stop after this many tokens.")] = 64,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
-    repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages tokens seen before.")] = None,
-    chat: Annotated[bool | None, Option(help="Use the chat template. [default: if there is one]")] = None,
+    repetition_penalty: options.RepetitionPenalty = None,
+    chat: options.Chat = None,
+    system: options.System = None,
     device: options.Device = None,
     dtype: options.InferenceDtype = None,
     engine: options.Engine = "auto",
@@ -37,6 +38,7 @@ def command(
         temperature=temperature,
         repetition_penalty=repetition_penalty,
         chat=chat,
+        system=system,
         stream=True,
         device=device,
         dtype=dtype,
@@ -44,10 +46,10 @@ def command(
         quantize=quantize,
         seed=seed,
     )
-    note(f"[{_cost(result)}, on {options.engine_used(result)}]")
+    note(f"[{cost(result)}, on {options.engine_used(result)}]")
 
 
-def _cost(result: dict[str, Any]) -> str:
+def cost(result: dict[str, Any]) -> str:
     if result["routed_prompt_tokens"]:
         return (
             "{routed_prompt_tokens} of the prompt's {prompt_tokens} tokens at a realised prompt budget of "

@@ -35,6 +35,11 @@ InferenceDtype = Annotated[
 ]
 Engine = Annotated[str, Option(help="auto, torch, cpu or cuda. auto takes the fastest that can run each pass.")]
 Quantize = Annotated[str | None, Option(help="int8 stores the backbone's matrices in 8 bits.")]
+RepetitionPenalty = Annotated[float | None, Option(help="Above 1, discourages tokens seen before.")]
+Chat = Annotated[bool | None, Option(help="Use the chat template. [default: if there is one]")]
+System = Annotated[str | None, Option(help="A system prompt.")]
+Reference = Annotated[str | None, Option(help="The dense model. [default: the original]")]
+DryRun = Annotated[bool, Option("--dry-run", help="Print the memory, disk and time to expect, and stop.")]
 Seed = Annotated[int, Option(help="Seed for all that is random.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, not a table.")]
 

@@ -62,6 +62,8 @@ def show_quality(text: str, figures: dict[str, Any], before: dict[str, Any] | No
             if all(side.get(key) is not None for side in sides.values())
         ),
     )
+    if figures.get("method"):  # release 0.1 records none
+        say(figures["method"])
     if figures.get("kinds"):
         show_kinds(figures["kinds"])
     if figures["causal_prediction"]:

@@ -1,9 +1,10 @@
 """The documents of all sources, in order."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 from hf_mod.model.errors import MoDError
 
@@ -12,7 +13,7 @@ from .csv_rows import csv_rows
 from .decode import NotTextError, open_text, suffix
 from .json_rows import json_rows
 from .pieces import Piece, streamed
-from .rows import row_documents
+from .rows import Row, row_documents
 from .sources import CSV_SUFFIXES, DATA_SUFFIXES, JSON_SUFFIXES, Data, Hub, find_files, parse_sources
 from .tally import Tally
 
@@ -76,16 +77,31 @@ def _read_files(files: list[Path], source: Path, column: str | None, tally: Tall
 
 
 def _read_file(path: Path, column: str | None, tally: Tally) -> Iterator[Piece]:
+    if (rows := file_rows(path, column, tally)) is not None:
+        yield from row_documents(rows, column, str(path), tally)
+        return
+    with _opened(path, tally) as stream:
+        yield from streamed(stream.read)
+
+
+def file_rows(path: Path, column: str | None, tally: Tally | None = None) -> Iterator[Row] | None:
+    """None for plain text."""
     kind = suffix(path)
     if path.is_dir() or kind == ".parquet":
-        yield from row_documents(saved_rows(path) if path.is_dir() else parquet_rows(path), column, str(path), tally)
-        return
+        return saved_rows(path) if path.is_dir() else parquet_rows(path)
     if kind in _ADVICE:
         raise NotTextError(f"{path} is a {kind} file, which cannot be read as text. {_ADVICE[kind]}")
+
+    def rows() -> Iterator[Row]:
+        with _opened(path, tally) as stream:
+            yield from (json_rows if kind in JSON_SUFFIXES else csv_rows)(stream, path, column)
+
+    return rows() if kind in JSON_SUFFIXES | CSV_SUFFIXES else None
+
+
+@contextmanager
+def _opened(path: Path, tally: Tally | None) -> Iterator[TextIO]:
     with open_text(path) as stream:
-        tally.legacy |= stream.encoding == "cp1252"
-        if kind in JSON_SUFFIXES | CSV_SUFFIXES:
-            rows = (json_rows if kind in JSON_SUFFIXES else csv_rows)(stream, path, column)
-            yield from row_documents(rows, column, str(path), tally)
-        else:
-            yield from streamed(stream.read)
+        if tally is not None:
+            tally.legacy |= stream.encoding == "cp1252"
+        yield stream

@@ -26,7 +26,7 @@ def row_documents(rows: Iterable[Row], column: str | None, source: str, tally: T
         return
     table = _Table([row for _, row in sample], column, source)
     for where, row in chain(sample, rows):
-        cells = _filled(row)
+        cells = filled(row)
         names = table.columns(cells, row, where)
         if len(set(map(normal, row))) < len(row):
             _check_unique(names, row, where)
@@ -48,12 +48,12 @@ class _Table:
     def __init__(self, sample: list[dict[str, Any]], column: str | None, source: str) -> None:
         names = dict.fromkeys(name for row in sample for name in row)
         self._seen = set(map(normal, names))
-        self._usual = {name for cells in map(_filled, sample) if known_columns(cells, column) for name in cells}
+        self._usual = {name for cells in map(filled, sample) if known_columns(cells, column) for name in cells}
         self._named = [] if column is None else columns.wanted_columns(column, self._seen)
         self._only: list[str] = []
         missing = [name for name in self._named if name not in self._seen]
         if column is None and not self._usual and not known_columns(names, None):
-            self._only = list({name for row in sample for name in _texts(_filled(row))})
+            self._only = list({name for row in sample for name in _texts(filled(row))})
             missing = ["text"] * (len(self._only) != 1)
         if missing:
             raise MoDError(f'{source} has no "{missing[0]}" column. It has: {listed(names)}. Choose with --column.')
@@ -116,7 +116,7 @@ def _sample(rows: Iterator[Row], column: str | None) -> Iterator[Row]:
             return
 
 
-def _filled(row: dict[str, Any]) -> dict[str, Any]:
+def filled(row: dict[str, Any]) -> dict[str, Any]:
     return {normal(name): cell for name, cell in row.items() if not _is_blank(cell)}
 
 

@@ -170,7 +170,10 @@ class MoDConfig(PreTrainedConfig):
         return (config, unused) if return_unused_kwargs else config
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in super().to_dict().items() if name != "_overridden"}
+        fields = {name: value for name, value in super().to_dict().items() if name != "_overridden"}
+        if self.architectures:  # `transformers serve` looks these up in its own package, where the Auto classes are
+            fields["architectures"] = [name.replace("MoDFor", "AutoModelFor") for name in self.architectures]
+        return fields
 
     def _apply_preset(self) -> None:
         if self.preset not in PRESETS:

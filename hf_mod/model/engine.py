@@ -35,6 +35,7 @@ class Request:
     stream: Tensor | None = None  # if given, start from it and leave it unchanged; neither embed nor apply the norm
     prompt: Prompt | None = None
     wanted: Tensor | None = None  # [tokens], bool. In the last layer, the others need only their keys and values.
+    thresholds: Tensor | None = None  # [units, tokens], added to the settings'. Rows can then differ in budget.
 
     def is_routed(self, unit: Unit) -> bool:
         """Whether any token has a router in this unit."""

@@ -1,5 +1,6 @@
 """The little that the stock `generate()` needs to be told about a routed model."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,6 +19,8 @@ _TARGETS_OWN = *BUDGETS, "engine", "trace"
 
 
 class RoutedGenerationMixin(GenerationMixin):
+    _batching_manager: Any = None  # the package sets it
+
     def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
         """Budgets become arguments of the forward pass. They leave this copy of the config, which a draft inherits."""
         config, model_kwargs = super()._prepare_generation_config(*args, **kwargs)
@@ -101,8 +104,38 @@ class RoutedGenerationMixin(GenerationMixin):
             for_draft["prompt_length"] = kwargs["input_ids"].shape[1] if length is None else length
         return super()._get_candidate_generator(*args, model_kwargs=for_draft, **kwargs)
 
-    def init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
-        raise MoDError("Continuous batching and paged caches do not work with routing. Use generate().")
+    def init_continuous_batching(
+        self, generation_config: Any = None, continuous_batching_config: Any = None, workload_hints: Any = None
+    ) -> Any:
+        if self._batching_manager is None:
+            raise MoDError("Continuous batching is part of the hf-mod package. Install it, and `import hf_mod` first.")
+        generation = generation_config or self.generation_config
+        manager = getattr(self, "_cached_continuous_batching_manager", None) or self._batching_manager(
+            self, generation, continuous_batching_config, workload_hints
+        )
+        manager.budgets = {name: getattr(generation, name, None) for name in BUDGETS}
+        return manager
+
+    def generate_batch(
+        self, inputs: list[list[int]], generation_config: Any = None, *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
+        """As in Transformers, and with a `budget` and a `prompt_budget`. It would only log what is refused here."""
+        generation = copy.deepcopy(generation_config or self.generation_config)
+        vars(generation).update({name: value for name in BUDGETS if (value := kwargs.pop(name, None)) is not None})
+        if (budget := getattr(generation, "budget", None)) is not None:
+            self.config.check_budget(budget)
+        self.config.check_prompt_budget(getattr(generation, "prompt_budget", None))
+        self._check_prompts(inputs)
+        return super().generate_batch(inputs, generation, *args, **kwargs)
+
+    def _check_prompts(self, prompts: list[list[int]]) -> None:
+        """In a shared batch, one bad prompt would end the others too."""
+        limit, vocabulary = self.config.max_position_embeddings, self.config.vocab_size
+        for ids in prompts:
+            if not 0 < len(ids) < limit:
+                raise MoDError(f"A prompt must have from 1 to {limit - 1} tokens for this model, not {len(ids)}.")
+            if not 0 <= min(ids) <= max(ids) < vocabulary:
+                raise MoDError(f"A prompt has a token id outside this model's vocabulary of {vocabulary}.")
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, next_sequence_length: int | None = None, inputs_embeds: Any = None, **kwargs: Any

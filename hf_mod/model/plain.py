@@ -57,6 +57,8 @@ class PlainEngine:
 def _rule(request: Request, unit: Unit) -> Rule | None:
     if (replay := request.replay) is not None:
         return lambda margin: replay[unit]
+    if (thresholds := request.thresholds) is not None:
+        return lambda margin: (margin > thresholds[request.units.index(unit)]) | request.batch.first
     return partial(request.hold.keep, unit) if request.hold is not None and unit in request.settings else None
 
 

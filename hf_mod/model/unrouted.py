@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, StaticCache
 
-from .cache import prepare_cache
+from .cache import RaggedLayer, prepare_cache
 from .engine import Request, Result
 from .errors import MoDError
 from .outputs import MoDModelOutput
@@ -28,7 +28,8 @@ def backbone_can_run(decoder: Any, request: Request) -> bool:
     batch, wants_more = request.batch, request.wants_states or request.wants_router_logits
     if request.settings or request.prompt or request.stream is not None or decoder.training or wants_more:
         return False
-    return batch.start is None and len(batch.order) > 0 and (request.cache is None or decoder.config.keep_kv)
+    ragged = request.cache is not None and any(isinstance(layer, RaggedLayer) for layer in request.cache.layers)
+    return batch.start is None and len(batch.order) > 0 and not ragged
 
 
 def run_backbone(decoder: Any, request: Request) -> Result:

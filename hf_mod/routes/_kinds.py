@@ -78,6 +78,12 @@ def summarise(tokens: list[Token], result: dict[str, Any]) -> dict[str, Any]:
     return {"kinds": list(kinds.values()), "verdict": _verdict(kinds[COMMON]["share"], kinds[RARE]["share"])}
 
 
+def contrast(kinds: list[dict[str, Any]]) -> list[str]:
+    """A common word of the text and a rare one, if it has both."""
+    words = [kind["examples"][0][0][:40] for kind in kinds if kind["name"] in (COMMON, RARE) and kind["examples"]]
+    return words if len(words) == 2 else []
+
+
 def _verdict(common: float | None, rare: float | None) -> str:
     if common is None or rare is None:
         return "This text does not have both common and rare words to compare."

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from hf_mod.model.budgets import NONE_PASS
 from hf_mod.model.cache import cache_bytes
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.flops import Unit
 from hf_mod.model.modeling_mod import MoDForCausalLM
+from hf_mod.scoring import LOGIT_ROWS
 
 CAPACITIES = 0.0625, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875
 
@@ -70,8 +72,12 @@ def columns(config: MoDConfig) -> list[dict[str, Any]]:
 
 
 @torch.no_grad()
-def run_pass(model: MoDForCausalLM, ids: list[int], stop: Stop, parts: list[dict[str, Any]]) -> dict[str, Any]:
+def run_pass(
+    model: MoDForCausalLM, ids: list[int], stop: Stop, parts: list[dict[str, Any]], dense: Tensor
+) -> dict[str, Any]:
     """What ran, and its cost. `parts` is empty, or else the routed prompt, its tail and the answer.
+
+    `dense` is the last hidden state with routing off, to judge the predictions by: the answer's, or else all.
 
     A column's "prompt_thresholds" hold for the routed prompt, and its "thresholds" for all other tokens. They are None
     where no router is at work, and its "scores" where neither is. A "closed" column runs for no routed prompt token.
@@ -113,7 +119,24 @@ def run_pass(model: MoDForCausalLM, ids: list[int], stop: Stop, parts: list[dict
         "part_shares": [_rounded(float(flops[span].sum() / dense_flops[span].sum())) for span in spans],
         "flops": float(flops.sum()),
         "cache_bytes": cache_bytes(output.cache),
+        **_quality(
+            model, *(each[0, parts[1]["end"] - 1 if parts else 0 :] for each in (output.last_hidden_state, dense))
+        ),
     }
+
+
+@torch.no_grad()
+def dense_states(model: MoDForCausalLM, ids: list[int]) -> Tensor:
+    return model.model(torch.tensor([ids], device=model.device), budget=1.0, return_dict=True).last_hidden_state
+
+
+def _quality(model: MoDForCausalLM, routed: Tensor, dense: Tensor) -> dict[str, float | None]:
+    kl = agreed = 0.0
+    for pair in zip(routed.split(LOGIT_ROWS), dense.split(LOGIT_ROWS), strict=True):
+        ours, theirs = (model.head(states).float().log_softmax(-1) for states in pair)
+        kl += float((theirs.exp() * (theirs - ours)).sum())
+        agreed += int((ours.argmax(-1) == theirs.argmax(-1)).sum())
+    return {"kl": _rounded(max(kl, 0.0) / len(dense)), "agreement": agreed / len(dense)}
 
 
 def _scale(depths: list[float], layers: int) -> tuple[float, float]:

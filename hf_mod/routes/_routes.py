@@ -1,6 +1,7 @@
 """`routes`: check the input, run the model, show the result."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,12 @@ from hf_mod.data.decode import open_text
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
+from hf_mod.pages import check_page, write_page
 from hf_mod.progress import note, track
 
-from ._kinds import RULE, summarise
-from ._page import check_page, write_page
+from ._kinds import RULE, contrast, summarise
 from ._parts import own_answer, parts
-from ._passes import Stop, columns, run_pass, slider_stops
+from ._passes import Stop, columns, dense_states, run_pass, slider_stops
 from ._terminal import print_view
 from ._text import split
 
@@ -73,8 +74,9 @@ def routes(
 
     own, stops = slider_stops(routed)
     stops, ids = [own] if out is None else stops, [token.id for token in tokens]
-    passes = [run_pass(routed, ids, stop, spans) for stop in track(stops, "Forward passes", show=out is not None)]
-    dense = passes[-1] if stops[-1].is_dense else run_pass(routed, ids, Stop(1.0), [])
+    run = partial(run_pass, routed, ids, dense=dense_states(routed, ids))
+    passes = [run(stop, spans) for stop in track(stops, "Forward passes", show=out is not None)]
+    dense = passes[-1] if stops[-1].is_dense else run(Stop(1.0), [])
     view = {
         "model": public_name(routed.name_or_path) if routed.name_or_path else config.text_config.model_type,
         "dtype": dtype_name(routed.get_input_embeddings().weight.dtype),
@@ -93,10 +95,11 @@ def routes(
         "stops": [result | summarise(tokens[: spans[0]["end"]] if spans else tokens, result) for result in passes],
         "dense": {name: dense[name] for name in ("flops", "cache_bytes")},
     }
+    view["words"] = contrast(view["stops"][0]["kinds"])
     if out is None:
         print_view(view)
     else:
-        write_page(view, Path(out))
+        write_page("hf_mod.routes", view, Path(out))
 
 
 def _prompt_budget(config: MoDConfig, budget: float | None, asked: float | None, answered: bool) -> float | None:

@@ -87,6 +87,8 @@ function drawCounts() {
     const share = stop.part_shares[index];
     figure.replaceChildren(...(share === null ? ["\u2013"] : ofDense(share)));
   });
+  byId("agreement").textContent = percent(stop.agreement);
+  byId("kl").textContent = `as with routing off; KL ${score(stop.kl)}`;
   byId("depth").textContent = mean(stop.depths).toFixed(1);
 }
 

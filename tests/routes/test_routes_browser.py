@@ -1,28 +1,16 @@
 """The routes page in headless Chromium."""
 
-import os
 import re
-import shutil
 
 import pytest
 import tiny
 import torch
-from playwright.sync_api import sync_playwright
 
 from hf_mod.model.cache import cache_bytes
 from hf_mod.routes import routes
 
 TEXT = "In 1779, the leaf ran photosynthesis."
 IDS = tiny.tokenizer()(TEXT, return_tensors="pt")["input_ids"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if path is None:
-        (pytest.fail if "CI" in os.environ else pytest.skip)("There is no chromium on the PATH.")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
 
 
 @pytest.fixture
@@ -58,6 +46,10 @@ def test_the_slider_shows_the_counts_of_real_passes(open_page, no_grad):
         report = output.routing
         assert page.inner_text("#setting") == (f"Budget {budget:g}" if budget < 1 else "Routing off")
         assert page.inner_text("#flops") == f"{report.budget:.1%} of dense"
+        ours, theirs = (logits[0].log_softmax(-1) for logits in (output.logits, model(IDS, budget=1.0).logits))
+        assert page.inner_text("#agreement") == f"{(ours.argmax(-1) == theirs.argmax(-1)).float().mean():.0%}"
+        kl = (theirs.exp() * (theirs - ours)).sum(-1).mean()
+        assert float(page.inner_text("#kl").split()[-1]) == pytest.approx(float(kl), abs=1e-3)
         assert page.inner_text("#flops-detail").startswith(f"{report.flops.sum() / 1e6:.2f} of")
         assert page.inner_text("#cache") == f"{cache_bytes(output.cache) / dense:.1%} of dense"
         assert page.locator("#map .skipped").count() == (~report.decisions).sum()

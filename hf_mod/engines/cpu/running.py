@@ -11,6 +11,7 @@ from hf_mod.engines.cpu.kernels import products, records, units
 from hf_mod.engines.cpu.kernels.native import compiled
 from hf_mod.engines.cpu.launch import launch
 from hf_mod.engines.cpu.tables import Tables, filled, matrix_record
+from hf_mod.engines.pages import PagedLayer
 from hf_mod.engines.plan import Matrix, Plan
 from hf_mod.model.cache import GrowingLayer, RaggedLayer
 from hf_mod.model.engine import Request, Result
@@ -76,6 +77,7 @@ class _Pass:
         self.scores, self.keeps = np.empty((2, *size), np.float32), np.empty(size, bool)
         start = address(self.scores)
         fields = {"scores": start, "margins": start + self.scores.nbytes // 2, "keeps": address(self.keeps)}
+        fields["thresholds"] = address(request.thresholds, torch.float32)
         if self.config.random_routing:
             random = torch.empty(size, dtype=torch.float32, device=CPU)
             for index, unit in self._routed():
@@ -110,6 +112,9 @@ class _Pass:
     def _room(self, store: Any, index: int) -> tuple[int, int, int, int, int]:
         """A unit's fields for one layer of the cache, which now has room for this pass."""
         batch, shape, entries = self.batch, self.plan.shape, None
+        if isinstance(store, PagedLayer):
+            keys, values = store.pools
+            return keys.data_ptr(), values.data_ptr(), store.page, self._address(store.entries), records.PAGED
         if store.get_seq_length() != batch.past:
             raise MoDError(
                 "The cache's layers hold different numbers of tokens: a pass was cut short. Start a new one."

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hf_mod.engines import plan as plans
 from hf_mod.engines.cuda.check import Trial, Verdict
+from hf_mod.engines.pages import PagedLayer
 from hf_mod.engines.plan import Plan
 from hf_mod.model.engine import Request, Result
 
@@ -126,6 +127,8 @@ def gathers_from(decoder: Any, plan: Plan) -> float:
 def _lacks(config: Any, request: Request) -> str | None:
     if not len(request.batch.order):
         return "the input is all padding"
+    if request.cache is not None and isinstance(request.cache.layers[0], PagedLayer):
+        return "it reads no paged cache"
     if not config.keep_kv and (request.settings or request.cache is not None):
         return "it needs the keys and values of skipped tokens (keep_kv=True)"
     if not request.settings and request.prompt is None:

@@ -18,7 +18,7 @@ from hf_mod.engines.cpu.kernels.native import (
     unit_at,
 )
 from hf_mod.engines.cpu.kernels.products import dots, dots_in_bulk, sums
-from hf_mod.engines.cpu.kernels.records import TASK_KEYS, TASK_QUERIES
+from hf_mod.engines.cpu.kernels.records import PAGED, TASK_KEYS, TASK_QUERIES
 
 HIDDEN = -3e38  # the score of a key that a query cannot see
 MANY_QUERIES = 16
@@ -56,9 +56,10 @@ def assign_entries(state: Any, unit: Any, tokens: int, count: int) -> None:
 @jit
 def index_keys(state: Any, unit: Any) -> None:
     """List each row's stored keys, past padding and dropped tokens. Layers that keep all K/V share one list."""
-    if state.indexed and not unit.entries:
+    shared = not unit.entries or unit.stored == PAGED
+    if state.indexed and shared:
         return
-    state.indexed, columns = 0 if unit.entries else 1, state.past + state.length
+    state.indexed, columns = 1 if shared else 0, state.past + state.length
     for row in range(state.rows):
         slots, before = int32s(state.slots, row * columns), int32s(state.before, row * (columns + 1))
         count = order = 0
@@ -176,11 +177,16 @@ def attend(address: int, task: int, scratch: int) -> None:
     fill(mixed, queries * size, 0.0)
 
     end = _visible(state, layer.window, before, tokens[count - 1])[1]
-    for start in range(_visible(state, layer.window, before, tokens[0])[0], end, TASK_KEYS):
-        seen = min(TASK_KEYS, end - start)
+    start = _visible(state, layer.window, before, tokens[0])[0]
+    while start < end:
+        seen, adjacent = min(TASK_KEYS, end - start), 1
+        while adjacent < seen and slots[start + adjacent] == slots[start] + adjacent:
+            adjacent += 1
+        if adjacent >= PADDED_TO:  # stopping at a page's end costs less than copying across it
+            seen = adjacent
         keys = _head(state, unit, unit.keys, row, head, slots[start])
         values = _head(state, unit, unit.values, row, head, slots[start])
-        if slots[start + seen - 1] - slots[start] != seen - 1:  # the slots rise, so these have gaps
+        if adjacent < seen:
             keys, values = copied, shifted(copied, TASK_KEYS * size)
             for at in range(seen):
                 copy(_head(state, unit, unit.keys, row, head, slots[start + at]), size, shifted(keys, at * size))
@@ -197,6 +203,7 @@ def attend(address: int, task: int, scratch: int) -> None:
                 own, so_far = shifted(scores, each * TASK_KEYS), shifted(mixed, each * size)
                 _soften(own, seen, low, high, f32(layer.softcap), shifted(running, 2 * each), so_far, size)
         sums(scores, TASK_KEYS, queries, values, size, size, seen, mixed, size, VALUES_AHEAD)
+        start += seen
 
     for at in range(queries):
         out = floats(job.x, ((block[0] + at // group) * state.heads + head * group + at % group) * size)

@@ -11,6 +11,8 @@ NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU = range(5)
 NO_GATE, SIGMOID, RAW = range(3)
 THRESHOLD, TOP_K, HOLD, REPLAY = range(4)
 
+PAGED = -1
+
 MOST_JOBS = 3  # that run at once
 LINE = 8  # integers in a cache line
 TOKENS_AT_ONCE = 512  # that go through a unit together, which bounds the buffers
@@ -39,7 +41,8 @@ MLP = _record("activation", norm=NORM, after=NORM, gate=MATRIX, up=MATRIX, down=
 ROUTING = _record("", **dict.fromkeys(("router", "hidden", "output", "down", "up"), MATRIX))
 
 # One unit of one pass. Keys and values are [rows, heads, room, head_dim]. With `entries`, [rows, columns] of int32,
-# there is one row, a pool with `stored` entries in use. If there are flags in `wanted`, the other tokens get no update.
+# there is one row, a pool with `stored` entries in use, or `PAGED` if the new tokens have theirs already.
+# If there are flags in `wanted`, the other tokens get no update.
 UNIT = _record(
     "attention mlp routing prompt_routing wanted keys values room entries stored",
     "threshold prompt_threshold capacity",
@@ -54,8 +57,9 @@ PASS = _record(
     "tokens rows length past cells order first prompt start column_order "
     # Cosines and sines, [kinds, 2, tokens, rotary_dim].
     "rotary rotary_dim "
-    # Units `begin` to `end` run. `scores`, `margins`, `keeps` and any `random` scores are [units, tokens].
-    "units begin end selection scores margins keeps random accounts token_rows all_keys excess "
+    # Units `begin` to `end` run. `scores`, `margins`, `keeps`, and any `random` scores and further `thresholds`
+    # are [units, tokens].
+    "units begin end selection scores margins keeps random thresholds accounts token_rows all_keys excess "
     # The stream, [tokens, width], and buffers for the tokens that go through a unit together.
     "x h inner saved "
     # Lists of tokens, and each row's stored keys: their `slots` in the cache, and how many come `before` each order.

@@ -37,6 +37,8 @@ def decide(state: Any, unit: Any, index: int) -> None:
     prompt, scores = flags(state.prompt, 0), floats(state.random or state.margins, offset)
     for token in range(count):
         margins[token] = scores[token] - f32(unit.prompt_threshold if prompt[token] else unit.threshold)
+    for token in range(count if state.thresholds else 0):
+        margins[token] -= floats(state.thresholds, offset)[token]
     if state.selection == THRESHOLD or (state.selection == HOLD and not unit.routing):
         for token in range(count):
             keeps[token] = margins[token] > 0 or first[token] != 0

@@ -21,7 +21,7 @@ from hf_mod.engines.cpu.kernels.native import (
     unit_at,
 )
 from hf_mod.engines.cpu.kernels.products import plan_product
-from hf_mod.engines.cpu.kernels.records import NO_GATE, SIGMOID, TOKENS_AT_ONCE, UNIT
+from hf_mod.engines.cpu.kernels.records import NO_GATE, PAGED, SIGMOID, TOKENS_AT_ONCE, UNIT
 from hf_mod.engines.cpu.kernels.selection import decide, sort_tokens
 from hf_mod.engines.cpu.kernels.team import job_of, run_jobs
 
@@ -63,7 +63,7 @@ def _address_if_any(norm: Any) -> int:
 @jit
 def _store_keys(team: Any, state: Any, unit: Any, tokens: int, total: int) -> None:
     layer = attention_at(unit.attention)
-    if unit.entries:
+    if unit.entries and unit.stored != PAGED:
         assign_entries(state, unit, tokens, total)
     index_keys(state, unit)
     for start in range(0, total, TOKENS_AT_ONCE):

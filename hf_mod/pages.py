@@ -1,4 +1,4 @@
-"""The view as one HTML file, which appears whole or not at all."""
+"""A self-contained HTML file, which appears whole or not at all."""
 
 import os
 import secrets
@@ -14,21 +14,24 @@ from hf_mod.model.errors import MoDError
 
 def check_page(out: Path) -> None:
     if os.path.isdir(out):
-        raise MoDError(f"{out} is a folder. Name a new file for the page, such as {out / 'routes.html'}.")
+        raise MoDError(f"{out} is a folder. Name a new file for the page, such as {out / 'page.html'}.")
     if os.path.lexists(out):
         raise MoDError(f"{out} already exists. Choose another name for the page, or remove this file first.")
     check_free(out)
 
 
-def write_page(view: dict[str, Any], out: Path) -> None:
-    folder = files("hf_mod.routes")
-    template, style, script = ((folder / f"page.{kind}").read_text("utf-8") for kind in ("html.jinja", "css", "js"))
+def write_page(package: str, view: dict[str, Any], out: Path) -> None:
+    """From the `page.html.jinja` of a package. Its `source(name)` is another of the package's files, as it is."""
+
+    def source(name: str) -> str:
+        return (files(package) / name).read_text("utf-8")
+
     environment = Environment(autoescape=True, undefined=StrictUndefined, keep_trailing_newline=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    page = environment.from_string(template).render(view=view, style=style, script=script)
+    page = environment.from_string(source("page.html.jinja")).render(view=view, source=source)
 
     out.parent.mkdir(parents=True, exist_ok=True)
-    partial = out.with_name(f".routes.partial-{secrets.token_hex(4)}")
+    partial = out.with_name(f".page.partial-{secrets.token_hex(4)}")
     try:
         partial.write_text(page, "utf-8")
         check_page(out)  # the passes took a while

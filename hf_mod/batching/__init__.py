@@ -1,0 +1,1 @@
+"""Continuous batching: Transformers' scheduler and paged cache, around routed passes."""
