@@ -41,6 +41,10 @@ def install(extra: str = "") -> Path:
     _install_cpu_torch()
     if not _succeeds("-m", "pip", "install", "-q", "--no-compile", "-e", f".[{extra}]" if extra else ".", quiet=False):
         sys.exit("error: pip could not install hf-mod. Its reason is above.")
+    # Transformers imports torchao whenever it finds it, which is slow and prints warnings. Only its own test sees it.
+    apart = "--no-compile", "--no-deps", "--upgrade", "--target", str(ROOT / ".venv" / "apart")
+    if extra == "dev" and not _succeeds("-m", "pip", "install", "-q", *apart, "torchao", quiet=False):
+        sys.exit("error: pip could not install torchao. Its reason is above.")
     # Compile what is used, once: that is far quicker than letting pip compile everything.
     imports = "import sys; sys.dont_write_bytecode = False; import hf_mod.cli, hf_mod.finetune.training"
     subprocess.run([PYTHON, "-c", imports], check=True)

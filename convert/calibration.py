@@ -4,6 +4,7 @@ The model is walked one unit at a time, forwards, backwards and forwards again. 
 memory; the dense stream waits on disk.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -24,6 +25,7 @@ from hf_mod.convert.fitting import (
 from hf_mod.convert.sampling import FEWEST_OWN, spill_stride
 from hf_mod.convert.stream import Stream
 from hf_mod.convert.thresholds import Pass, cuts, fill_table, own_row, setting_at
+from hf_mod.convert.varied.quotes import QUOTES
 from hf_mod.convert.workspace import Workspace
 from hf_mod.data.samples import TEXT, Samples
 from hf_mod.model.budgets import even_capacities, runs_dense
@@ -36,8 +38,9 @@ from hf_mod.model.modeling_mod import MoDForCausalLM
 KEPT_WEIGHT = 0.15  # of a token that runs the unit, in the fit of its bypass
 # The scores' mean and standard deviation under each gate, so that a chosen token gets about its pretrained update.
 SCORES = {"none": (0.0, 1.0), "sigmoid": (4.0, 1.0), "raw": (1.0, 0.1)}
-TEMPERATURE = 1.0
-PROMPT_TEMPERATURE = 1.5  # a token that is copied is nearly certain, and would otherwise send almost no gradient back
+TEMPERATURE = 1.75  # a token that is copied is nearly certain, and would otherwise send almost no gradient back
+QUOTE_WEIGHT = 3.0  # of a window whose answer copies its prompt
+ATTENTION_WEIGHT = 2.5  # of an attention unit's damage, which estimates for one token at a time rate too low
 
 Allocation = Callable[[MoDConfig, bool, Tensor], Tensor]  # as `by_damage`
 
@@ -86,6 +89,7 @@ class _Fit:
         own = torch.tensor([kind == TEXT for kind in samples.kinds], device=stream.x.device)[stream.window]
         self.counted = stream.routed & own if int((stream.free & own).sum()) >= FEWEST_OWN else stream.routed
         self.counted_windows = stream.window[self.counted & stream.free].unique().tolist()
+        self.weights = torch.tensor([QUOTE_WEIGHT if kind == QUOTES else 1.0 for kind in samples.kinds])
         self.stride = spill_stride(len(self.units), stream.x.nbytes)
 
     def _steps(self, description: str, places: Sequence[int], **state: Tensor) -> Iterator[tuple[int, Unit]]:
@@ -133,13 +137,12 @@ class _Fit:
         return log_damage
 
     def _start_gradients(self, gradients: Tensor, seed: int) -> None:
-        """For prompts, every window gets the same mean size, so that text with easy answers counts as much."""
+        """For prompts, each window's mean square follows its weight, so that easy answers count as much."""
         stream = self.stream
-        temperature = PROMPT_TEMPERATURE if stream.prompt else TEMPERATURE
-        gradients[stream.predicts] = _output_gradients(self.model, stream.x[stream.predicts], seed, temperature)
+        gradients[stream.predicts] = _output_gradients(self.model, stream.x[stream.predicts], seed)
         if stream.prompt:
             sizes = stream.by_window(gradients.float().square().sum(1), stream.predicts)
-            scales = (sizes.nanmean() / sizes).sqrt().nan_to_num(1.0, posinf=1.0)
+            scales = (self.weights * sizes.nanmean() / sizes).sqrt().nan_to_num(1.0, posinf=1.0)
             gradients *= scales.to(gradients)[stream.window, None]
 
     def _fit_unit(self, unit: Unit, updates: Tensor, gradients: Tensor) -> Tensor:
@@ -156,7 +159,8 @@ class _Fit:
             picks = stream.picks(unit, normalised)
             logits = picks.logits.gather(1, picks.experts)[free].float()
             return summarise(fit_no_ops(route.router, regression, damage, logits)[self.counted[free]].flatten())
-        return summarise(self._fit_router(unit, regression, damage)[self.counted[free]] + log_excess(updates, factor))
+        hidden = log_excess(updates, factor) + math.log(ATTENTION_WEIGHT) * (unit.kind == "attention")
+        return summarise(self._fit_router(unit, regression, damage)[self.counted[free]] + hidden)
 
     def _fit_router(self, unit: Unit, regression: Regression, damage: Tensor) -> Tensor:
         route = self.stream.routes[unit.name]
@@ -196,7 +200,7 @@ class _Fit:
         return Pass(found, stream.by_window(stream.saved, counted & stream.free))
 
 
-def _output_gradients(model: MoDForCausalLM, x: Tensor, seed: int, temperature: float) -> Tensor:
+def _output_gradients(model: MoDForCausalLM, x: Tensor, seed: int) -> Tensor:
     """A random gradient at the last layer, whose covariance is the Fisher information of each token's prediction.
 
     The square of a change times this gradient estimates the KL divergence that the change causes. The gradient of a
@@ -207,7 +211,7 @@ def _output_gradients(model: MoDForCausalLM, x: Tensor, seed: int, temperature: 
         with torch.enable_grad():
             leaf = part.clone().requires_grad_()
             logits = model.head(model.model.final_norm(leaf), PLAIN)
-        p = (logits.detach().float() / temperature).softmax(-1)
+        p = (logits.detach().float() / TEMPERATURE).softmax(-1)
         signs = torch.randint(2, (p.shape[1] + len(p) - 1,), generator=generator).to(p) * 2 - 1
         slope = p.sqrt().mul_(signs.unfold(0, p.shape[1], 1))
         slope.addcmul_(p, slope.sum(-1, keepdim=True), value=-1)

@@ -3,12 +3,15 @@
 import json
 import os
 import random
+import re
 import shutil
+import time
 from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
+from commands import start_command
 from hypothesis import settings
 
 from hf_mod.cli import main
@@ -93,3 +96,24 @@ def run(capsys):
         return SimpleNamespace(status=status, out=out, err=err, json=lambda: json.loads(out))
 
     return run
+
+
+@pytest.fixture
+def start_server(tmp_path):
+    """Starts `hf-mod serve` with these arguments on a free port, and returns its address."""
+    log, processes = tmp_path / "server.log", []
+
+    def start(*arguments):
+        log.touch()
+        processes.append(start_command(log, "serve", *arguments, "--port", 0))
+        while not (found := re.search(r"http://127\.0\.0\.1:\d+/v1", log.read_text())):
+            assert processes[-1].is_alive(), log.read_text()
+            time.sleep(0.1)
+        return found[0]
+
+    yield start
+    for process in processes:
+        process.terminate()
+        process.join(30)
+        assert process.exitcode is not None
+        assert "Traceback" not in log.read_text()

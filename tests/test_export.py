@@ -1,12 +1,15 @@
 """Ways out: the plain dense model, and other packages' quantisers."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TorchAoConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_mod.checkpoint.loading import load_model
 from hf_mod.export import export
@@ -60,22 +63,31 @@ def test_what_cannot_be_exported_is_refused(run, source, converted, tmp_path):
     assert not Path(tmp_path / "out").exists()
 
 
-def _torchao():
-    from torchao.quantization import Int8WeightOnlyConfig
+QUANTISED = """
+import sys, torch, hf_mod
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TorchAoConfig
+from torchao.quantization import Int8WeightOnlyConfig
 
-    return TorchAoConfig(Int8WeightOnlyConfig())
-
-
-@pytest.mark.parametrize(
-    ("method", "likeness"), [(_torchao, 0.995), (lambda: BitsAndBytesConfig(load_in_4bit=True), 0.9)]
-)
-def test_another_quantiser_leaves_the_routers_alone(method, likeness, tmp_path):
-    exact = tiny.wrap(tiny.dense(hidden_size=64, intermediate_size=128), prompt_budget=0.6, prompt_tail=4)
-    exact.save_pretrained(tmp_path)
-    model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=method(), device_map="cpu")
+torch.set_grad_enabled(False)
+exact, ids = AutoModelForCausalLM.from_pretrained(sys.argv[1]), torch.arange(10, 90).view(2, 40)
+expected = exact(ids, prompt_length=30, output_routing=True)
+for method, likeness in (TorchAoConfig(Int8WeightOnlyConfig()), 0.995), (BitsAndBytesConfig(load_in_4bit=True), 0.9):
+    model = AutoModelForCausalLM.from_pretrained(sys.argv[1], quantization_config=method, device_map="cpu")
     assert type(model.model.backbone.layers[0].mlp.up_proj.weight) is not torch.nn.Parameter
     torch.testing.assert_close(model.model.prompt_routes.state_dict(), exact.model.prompt_routes.state_dict())
-    expected = exact(IDS, prompt_length=30, output_routing=True)
-    logits = model(IDS, prompt_length=30, replay=expected.routing.decisions).logits
-    assert likeness < torch.cosine_similarity(logits.flatten(), expected.logits.flatten(), 0) < 1
-    assert model.generate(IDS[:1], max_new_tokens=3, min_new_tokens=3).shape == (1, 43)
+    logits = model(ids, prompt_length=30, replay=expected.routing.decisions).logits
+    assert likeness < (cosine := torch.cosine_similarity(logits.flatten(), expected.logits.flatten(), 0)) < 1, cosine
+    assert model.generate(ids[:1], max_new_tokens=3, min_new_tokens=3).shape == (1, 43)
+"""
+
+
+def test_torchao_and_bitsandbytes_leave_the_routers_alone(tmp_path):
+    """.ci/install.py keeps torchao in a folder of its own."""
+    apart = Path(sys.prefix, "apart")
+    if not apart.exists() and not os.environ.get("CI"):
+        pytest.importorskip("torchao")
+    model = tiny.wrap(tiny.dense(hidden_size=64, intermediate_size=128), prompt_budget=0.6, prompt_tail=4)
+    model.save_pretrained(tmp_path)
+    command = [sys.executable, "-c", QUANTISED, tmp_path]
+    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(apart)}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

@@ -1,5 +1,6 @@
 """The README's examples, word for word. A tiny model stands in a folder that has the real one's name."""
 
+import io
 import re
 import runpy
 import shlex
@@ -27,6 +28,8 @@ def newcomer(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny.save_dense(Path("HuggingFaceTB/SmolLM2-135M-Instruct"), num_hidden_layers=2, max_position_embeddings=640)
     Path("notes.txt").write_text("\n".join(topics.values())[:8000], "utf-8")
+    Path("held-out.txt").write_text("\n".join(topics.values())[8000:13000], "utf-8")
+    Path("questions.jsonl").write_text('{"context": "The door is red.", "question": "Its colour?", "answer": "red"}')
 
 
 def run_script(monkeypatch, run, name, arguments):
@@ -34,10 +37,13 @@ def run_script(monkeypatch, run, name, arguments):
     run(str(name), run_name="__main__")
 
 
-def test_the_commands_and_then_the_python(monkeypatch, capsys):
+def test_the_commands_and_then_the_python(monkeypatch, capsys, request):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
     for command in COMMANDS:
         program, *arguments = (word.replace(OPENING, Path("notes.txt").read_text("utf-8")[:400]) for word in command)
-        if program == "hf-mod":
+        if arguments[0] == "serve":  # on any free port, in place of 8000
+            address = request.getfixturevalue("start_server")(*arguments[1:])
+        elif program == "hf-mod":
             main(arguments)
         elif program == "accelerate":  # in this process; the launcher itself is tested with fine-tuning
             launch = launch_command_parser().parse_args(arguments[1:])
@@ -48,10 +54,13 @@ def test_the_commands_and_then_the_python(monkeypatch, capsys):
                 ["python3", "benchmarks/first_run.py"],
                 ["python3", "tests/run.py"],
                 ["source", ".venv/bin/activate"],
+                ["pip", "install", ".[serve]"],
             ]
-    assert "Perplexity ratio" in capsys.readouterr().out
-    exec("\n".join(code for kind, code in BLOCKS if kind == "python"), {})
-    assert capsys.readouterr().out
+    assert re.search("within 2%.*answers are identical", " ".join(capsys.readouterr().out.split()))
+    manual = re.findall(r"```(python)\n(.*?)```", (ROOT / "docs/serving.md").read_text("utf-8"), re.DOTALL)
+    for code in (code for kind, code in BLOCKS + manual if kind == "python"):
+        exec(code.replace("http://127.0.0.1:8000/v1", address).replace("smol-mod", "smol-tuned"), {})
+        assert capsys.readouterr().out
 
 
 def test_the_first_run_goes_on_from_what_it_has(monkeypatch, capsys):

@@ -48,7 +48,8 @@ class Job:
         self.prompt_settings = {} if self.prompt_budget is None else decoder.prompt_settings(self.prompt_budget)
         self.thresholds = torch.tensor([self._thresholds(each) for each in (self.settings, self.prompt_settings)])
         self.cache: Any = None
-        self._keeps: dict[int, Tensor] = {}
+        self._keeps: list[Tensor] = []
+        self._noted = 0  # tokens
 
     def __deepcopy__(self, memo: Any) -> Self:
         """The scheduler copies its record when it forks a request, or starts it again to make room."""
@@ -64,13 +65,13 @@ class Job:
         """
         if self.trace is None:
             return
-        if not start:
-            self._keeps.clear()
+        if not self._noted:
             self.trace.passes[:] = [Pass(engine, fallback, partial(self._report, engine, spared))]
-        self._keeps[start] = keeps
+        self._keeps.append(keeps[:, self._noted - start :])  # a request that starts again counts each token once
+        self._noted += self._keeps[-1].shape[1]
 
     def _report(self, engine: str, spared: bool) -> RoutingReport:
-        decoder, keeps = self.decoder, torch.cat(list(self._keeps.values()), 1).cpu()
+        decoder, keeps = self.decoder, torch.cat(self._keeps, 1).cpu()
         batch = Batch(1, keeps.shape[1], 0, None, None, keeps.device)
         prompt = Prompt(batch.order < self.routed, self.prompt_settings, self.prompt_budget or 1.0)
         wanted = batch.first | (batch.order >= self.prompt_length - 1) if spared else None

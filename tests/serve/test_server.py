@@ -16,7 +16,6 @@ import psutil
 import pytest
 import tiny
 import uvicorn
-from commands import start_command
 from transformers.cli.serving.model_manager import ModelLoader
 
 from hf_mod.batching.job import Job
@@ -202,22 +201,12 @@ def test_a_model_that_drops_keys_is_served_one_at_a_time(capsys):
     assert "one at a time" in capsys.readouterr().err
 
 
-def test_the_command_listens_on_loopback_until_it_is_ended(routes_prompts, tmp_path):
-    (log := tmp_path / "log").touch()
-    process = start_command(log, "serve", routes_prompts, "--port", 0, "--prompt-budget", 0.5, "--cache-tokens", 256)
-    try:
-        while not (found := re.search(r"http://127\.0\.0\.1:\d+/v1", log.read_text())):
-            assert process.is_alive(), log.read_text()
-            time.sleep(0.1)
-        with openai.OpenAI(base_url=found[0], api_key="none", max_retries=0) as client:
-            reply = client.chat.completions.create(model=str(routes_prompts), messages=ASKED, max_tokens=8)
-            with pytest.raises(openai.BadRequestError, match="takes 256 in all"):
-                client.chat.completions.create(model=str(routes_prompts), messages=ASKED, max_tokens=256)
-    finally:
-        process.terminate()
-        process.join(30)
-    assert process.exitcode is not None
-    assert "Traceback" not in log.read_text()
+def test_the_command_listens_on_loopback_until_it_is_ended(routes_prompts, start_server):
+    address = start_server(routes_prompts, "--prompt-budget", 0.5, "--cache-tokens", 256)
+    with openai.OpenAI(base_url=address, api_key="none", max_retries=0) as client:
+        reply = client.chat.completions.create(model=str(routes_prompts), messages=ASKED, max_tokens=8)
+        with pytest.raises(openai.BadRequestError, match="takes 256 in all"):
+            client.chat.completions.create(model=str(routes_prompts), messages=ASKED, max_tokens=256)
     alone = generate(routes_prompts, TEXT, max_new_tokens=8, prompt_budget=0.5)
     assert reply.usage.realised_prompt_budget == pytest.approx(alone["realised_prompt_budget"])
 

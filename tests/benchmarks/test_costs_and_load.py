@@ -1,0 +1,26 @@
+"""benchmarks/costs.py and benchmarks/load.py on tiny models. Both start real commands."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import tiny
+from scripts import run_script
+
+
+def test_a_conversion_takes_about_the_memory_that_it_expects(data, capsys):
+    tiny.save_dense(Path("dense"), max_position_embeddings=128)
+    run_script("costs.py prompts --model dense --data text.txt --out out")
+    run = json.loads(Path("out/cost.prompts.json").read_text())
+    assert run["expected"][0] == pytest.approx(run["taken"][0], rel=0.6)
+    assert run["taken"][1] > Path("out/prompts/model.safetensors").stat().st_size
+    memory, disk = re.search(r"\| 8B \| 16.1 GB \| ([\d.]+) GB \| ([\d.]+) GB", capsys.readouterr().out).groups()
+    assert max(float(memory), float(disk)) < 24
+
+
+def test_the_load_test_gets_answers_of_full_length_from_both_servers(data, routes_prompts, capsys):
+    sizes = "--prompt-tokens 60 --new-tokens 5 --clients 2 --runs 1"
+    run_script(f"load.py {routes_prompts} --data text.txt {sizes} --stock=--dtype=float32")
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [(row[2], row[3][-3:], float(row[4]) < 0.9) for row in rows] == [("4", "+ 5", at == 2) for at in range(3)]
