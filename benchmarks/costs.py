@@ -33,7 +33,6 @@ from hf_mod.finetune.settings import resolve
 
 CASES = {
     "prompts": "HuggingFaceTB/SmolLM2-135M --prompt-budget 0.625",
-    "converted": "HuggingFaceTB/SmolLM2-135M --budget 0.75",
     "medium": "HuggingFaceTB/SmolLM2-360M-Instruct --prompt-budget 0.625",
 }
 # Llama 3's shapes: width, MLP width, layers, heads, and whether the head is tied
@@ -42,26 +41,33 @@ UNITS = {"MB": 1e6, "GB": 1e9, "s": 1, "min": 60, "h": 3600}
 EXPECT = r"Expect about ([\d.]+) (.B) of memory, ([\d.]+) (.B) of disk .*, and ([\d.]+) (\w+)\."
 
 
+def _command(source: str, out: Path, options: list[str]) -> list[str]:
+    return [sys.executable, "-m", "hf_mod", "convert", source, str(out), *options]
+
+
+def expected(source: str, options: list[str], out: Path) -> list[float]:
+    """Memory, disk and seconds, as the command prints them."""
+    command = _command(source, out.with_name("dry-run"), [*options, "--dry-run"])
+    said = subprocess.run(command, capture_output=True, text=True).stderr
+    found = re.search(EXPECT, said) or sys.exit(said)
+    return [float(found[at]) * UNITS[found[at + 1]] for at in (1, 3, 5)]
+
+
 def measured(source: str, options: list[str], out: Path) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory(dir=out.parent) as name, tempfile.TemporaryFile("w+") as log:
+    with tempfile.TemporaryDirectory(dir=out.parent) as name:
         folder, disk, started = Path(name), 0, time.monotonic()
-        command = [sys.executable, "-m", "hf_mod", "convert", source, str(folder / "out"), *options]
-        child = subprocess.Popen(command, stdout=log, stderr=log)
+        child = subprocess.Popen(_command(source, folder / "out", options), stdout=sys.__stderr__)
         while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
             with contextlib.suppress(FileNotFoundError):
                 disk = max(disk, held_in(folder))
             time.sleep(0.25)
         child.returncode, seconds = ended[1], time.monotonic() - started
-        log.seek(0)
-        said = log.read()
-        print(said, file=sys.stderr)
-        if child.returncode or not (found := re.search(EXPECT, said)):
+        if child.returncode:
             sys.exit("error: the conversion failed.")
         disk = max(disk, held_in(folder))
         (folder / "out").rename(out)
     settings = read_steps(out)[-1].settings
     return {
-        "expected": [float(found[at]) * UNITS[found[at + 1]] for at in (1, 3, 5)],
         "taken": [ended[2].ru_maxrss * 1024, disk, seconds],
         "dense_pass": settings["tokens"] / settings["length"] * _dense_seconds(source, settings["length"]),
     }
@@ -81,7 +87,7 @@ def _dense_seconds(source: str, length: int) -> float:
 def measured_table(runs: dict[str, dict[str, Any]]) -> str:
     def cells(run: dict[str, Any]) -> list[str]:
         pairs = zip((size, size, "{:.0f} s".format), run["taken"], run["expected"], strict=True)
-        return [f"{form(taken)} ({expected / taken - 1:+.0%})" for form, taken, expected in pairs]
+        return [f"{form(taken)} ({said / taken - 1:+.0%})" for form, taken, said in pairs]
 
     rows = ([name, *cells(run), f"{run['taken'][2] / run['dense_pass']:.1f}"] for name, run in runs.items())
     return markdown(["Conversion (the estimate's error)", "Memory", "Disk", "Time", "In dense passes"], rows)
@@ -92,7 +98,9 @@ def computed_table() -> str:
     for name, (width, inner, layers, heads, tied) in SHAPES.items():
         shape = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers, "vocab_size": 128_256}
         shape |= {"num_attention_heads": heads, "num_key_value_heads": 8, "tie_word_embeddings": tied}
-        config = MoDConfig(LlamaConfig(**shape, dtype="bfloat16"), budget=1.0, budgets=[1.0], prompt_budget=0.625)
+        config = MoDConfig(
+            text_config=LlamaConfig(**shape, dtype="bfloat16"), budget=1.0, budgets=[1.0], prompt_budget=0.625
+        )
         sizes = Sizes(config, torch.device("cpu"), torch.bfloat16)
         settings = resolve(gather(None, {"length": 512, "prompt_budget": 0.625, "gradient_checkpointing": True}))
         jobs = conversion(sizes, default_tokens(config), 512, MIX), training(sizes, settings, [], False, 1)
@@ -115,8 +123,9 @@ def main() -> None:
         (source, *more), out = CASES[name].split(), options.out / name
         if out.exists() and not results.get(f"cost.{name}"):
             sys.exit(f"error: {out} was converted without being measured. Choose another --out.")
-        run = partial(measured, options.model or source, [*more, "--data", str(options.data), "--device", "cpu"], out)
-        runs[CASES[name]] = results.kept(f"cost.{name}", run)
+        job = options.model or source, [*more, "--data", str(options.data), "--device", "cpu"], out
+        estimate = expected(*job)
+        runs[CASES[name]] = results.kept(f"cost.{name}", partial(measured, *job)) | {"expected": estimate}
     print(measured_table(runs), computed_table(), sep="\n\n")
 
 

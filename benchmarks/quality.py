@@ -29,7 +29,8 @@ NO_BYPASS = {"train": "lora", "routers_first": 0.0}  # a control that has no byp
 CONVERTED_FOR = 0.625  # the prompt budget
 PROMPT_BUDGETS = [Setting("prompt", budget) for budget in (0.4, PROMPT_BUDGET, CONVERTED_FOR, 0.75)]
 EVERY_TOKEN = [Setting("every", BUDGET)]
-LARGE_TOKENS, LARGE_WINDOWS, FEW_QUESTIONS = 8192, 8, 100
+LARGE = {"tokens": 6144, "dtype": "bfloat16", "engine": "torch"}
+LARGE_WINDOWS, PLACED_QUESTIONS, LARGE_QUESTIONS = 4, 60, 100
 
 
 class Study:
@@ -43,7 +44,7 @@ class Study:
 
     def _converted(self, name: str, source: str, **options: Any) -> Path:
         if not (self.out / name).exists():
-            convert(source, self.out / name, data=self.options.train, dtype="float32", load=False, **options)
+            convert(source, self.out / name, data=self.options.train, load=False, **{"dtype": "float32"} | options)
         return self.out / name
 
     def _for_prompts(self, name: str, source: str, **options: Any) -> Path:
@@ -101,16 +102,17 @@ class Study:
         return model
 
     def places(self) -> None:
-        self._answers(self.instruct(), PLACES[1:], FEW_QUESTIONS)
+        self._answers(self.instruct(), PLACES[1:], PLACED_QUESTIONS)
 
     def medium(self) -> None:
-        self.scorer.checkpoint(model := self._for_prompts("medium", self.options.instruct[1]), PROMPT_BUDGETS[2:3])
+        model = self._for_prompts("medium", self.options.instruct[1])
+        Scorer(self.results, self.texts, LARGE_WINDOWS).checkpoint(model, PROMPT_BUDGETS[2:3])
         self._answers(model)
 
     def large(self) -> None:
-        model = self._for_prompts("large", self.options.instruct[2], tokens=LARGE_TOKENS)
+        model = self._for_prompts("large", self.options.instruct[2], **LARGE)
         Scorer(self.results, self.texts, LARGE_WINDOWS).checkpoint(model, PROMPT_BUDGETS[2:3])
-        self._answers(model, questions=FEW_QUESTIONS)
+        self._answers(model, questions=LARGE_QUESTIONS)
 
     def gpt2(self) -> None:
         model = self._for_prompts("gpt2", self.options.gpt2, budget=BUDGET)

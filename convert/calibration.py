@@ -39,7 +39,8 @@ KEPT_WEIGHT = 0.15  # of a token that runs the unit, in the fit of its bypass
 # The scores' mean and standard deviation under each gate, so that a chosen token gets about its pretrained update.
 SCORES = {"none": (0.0, 1.0), "sigmoid": (4.0, 1.0), "raw": (1.0, 0.1)}
 TEMPERATURE = 1.75  # a token that is copied is nearly certain, and would otherwise send almost no gradient back
-QUOTE_WEIGHT = 3.0  # of a window whose answer copies its prompt
+LOGIT_ROWS = 256  # tokens whose logits are in memory at once
+WINDOW_WEIGHTS = {QUOTES: 3.0, "code": 3.0}  # with less, routers skip too much of these prompts
 ATTENTION_WEIGHT = 2.5  # of an attention unit's damage, which estimates for one token at a time rate too low
 
 Allocation = Callable[[MoDConfig, bool, Tensor], Tensor]  # as `by_damage`
@@ -89,7 +90,7 @@ class _Fit:
         own = torch.tensor([kind == TEXT for kind in samples.kinds], device=stream.x.device)[stream.window]
         self.counted = stream.routed & own if int((stream.free & own).sum()) >= FEWEST_OWN else stream.routed
         self.counted_windows = stream.window[self.counted & stream.free].unique().tolist()
-        self.weights = torch.tensor([QUOTE_WEIGHT if kind == QUOTES else 1.0 for kind in samples.kinds])
+        self.weights = torch.tensor([WINDOW_WEIGHTS.get(kind, 1.0) for kind in samples.kinds])
         self.stride = spill_stride(len(self.units), stream.x.nbytes)
 
     def _steps(self, description: str, places: Sequence[int], **state: Tensor) -> Iterator[tuple[int, Unit]]:
@@ -207,7 +208,7 @@ def _output_gradients(model: MoDForCausalLM, x: Tensor, seed: int) -> Tensor:
     sampled label would too, but its size varies far more.
     """
     generator, gradients = torch.Generator().manual_seed(seed), torch.empty_like(x)
-    for part, gradient in zip(x.split(256), gradients.split(256), strict=True):
+    for part, gradient in zip(x.split(LOGIT_ROWS), gradients.split(LOGIT_ROWS), strict=True):
         with torch.enable_grad():
             leaf = part.clone().requires_grad_()
             logits = model.head(model.model.final_norm(leaf), PLAIN)

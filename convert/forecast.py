@@ -20,7 +20,7 @@ from hf_mod.progress import duration, note
 
 LEEWAY = 0.8  # an estimate may be a quarter too high, so only this share of it has to fit
 PROBE_SECONDS = 0.4
-EFFICIENCY = 0.8  # of a whole pass, against its products alone
+LIBRARY_BYTES = 2e8  # on a CPU, for the compiled kernels and what else is loaded later
 DECODE_ROWS = 24  # with fewer, a step takes as long, because it waits for the weights
 DISK_RATE = 4e8  # bytes a second, written and read back
 
@@ -50,7 +50,7 @@ class Sizes:
         return (tokens * self.costs.dense + heads * self.costs.head) / self.rate(self.dtype)
 
     def rate(self, dtype: torch.dtype) -> float:
-        return EFFICIENCY * _flop_rate(self.device, dtype, min(self.width, 2048))
+        return _flop_rate(self.device, dtype, min(self.width, 2048))
 
     def decoding(self, tokens: float, rows: float) -> float:
         """Seconds to write so many tokens, in batches of so many rows."""
@@ -85,7 +85,7 @@ class Forecast(NamedTuple):
         An interrupted job has `held` so much of the disk already.
         """
         on_cpu = self.device.type == "cpu"
-        memory = self.memory + (psutil.Process().memory_info().rss if on_cpu else 0)
+        memory = self.memory + (psutil.Process().memory_info().rss + LIBRARY_BYTES if on_cpu else 0)
         seconds, kind = sum(seconds for _, seconds in self.phases), "memory" if on_cpu else f"{self.device} memory"
         if show:
             note(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from hf_mod.checkpoint.writing import SHARD_BYTES
+from hf_mod.convert.calibration import LOGIT_ROWS
 from hf_mod.convert.forecast import DISK_RATE, Forecast, Phases, Sizes
 from hf_mod.convert.mixing import HELD_OUT
 from hf_mod.convert.sampling import spill_stride
@@ -49,7 +50,8 @@ def to_calibrate(sizes: Sizes, tokens: int, budgets: dict[bool, float], threshol
         phases += [("Refitting on the routed stream", sizes.passes(budget * tokens) + 4 * products + again)]
         phases += to_set_thresholds(sizes, threshold_tokens, budget)
     backward = min(tokens, tokens_at_once(sizes.device)) * sizes.token_activations
-    memory = 4 * stream + FIT_ARRAYS * 4 * tokens * width + 8 * 4 * width**2 + backward
+    logits = 4 * 4 * LOGIT_ROWS * sizes.config.vocab_size
+    memory = 4 * stream + FIT_ARRAYS * 4 * tokens * width + 8 * 4 * width**2 + backward + logits
     disk = (math.ceil(2 * sizes.depth / stride) + 4) * stream + len(budgets) * (
         4 * units * width**2 + 3 * sizes.routing
     )

@@ -4,7 +4,6 @@ import json
 import re
 from pathlib import Path
 
-import pytest
 import tiny
 from scripts import run_script
 
@@ -13,9 +12,10 @@ def test_a_conversion_takes_about_the_memory_that_it_expects(data, capsys):
     tiny.save_dense(Path("dense"), max_position_embeddings=128)
     run_script("costs.py prompts --model dense --data text.txt --out out")
     run = json.loads(Path("out/cost.prompts.json").read_text())
-    assert run["expected"][0] == pytest.approx(run["taken"][0], rel=0.6)
+    tables = capsys.readouterr().out
+    assert abs(int(re.search(r"B \(([-+]\d+)%", tables)[1])) < 60
     assert run["taken"][1] > Path("out/prompts/model.safetensors").stat().st_size
-    memory, disk = re.search(r"\| 8B \| 16.1 GB \| ([\d.]+) GB \| ([\d.]+) GB", capsys.readouterr().out).groups()
+    memory, disk = re.search(r"\| 8B \| 16.1 GB \| ([\d.]+) GB \| ([\d.]+) GB", tables).groups()
     assert max(float(memory), float(disk)) < 24
 
 
