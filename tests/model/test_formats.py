@@ -28,7 +28,7 @@ def test_it_opens_whole_and_computes_what_it_did(folder, no_grad):
     assert not any(info.values())
     expected = load_file(folder / "expected.safetensors")
     for name, budget in (("own", None), ("other", 0.85)):
-        output = model(expected["ids"], budget=budget, output_routing=True)
+        output = model(expected["ids"], budget=budget, prompt_length=expected.get("prompt_length"), output_routing=True)
         assert torch.equal(output.routing.decisions, expected[f"{name}.decisions"])
         assert output.routing.shares.min() < 1
         torch.testing.assert_close(output.logits.float(), expected[f"{name}.logits"], atol=1e-4, rtol=1e-4)
