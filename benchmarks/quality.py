@@ -27,7 +27,7 @@ from hf_mod.finetune import finetune
 STEPS = {"equal": 128, "best": 585}  # of 512 tokens
 NO_BYPASS = {"train": "lora", "routers_first": 0.0}  # a control that has no bypass to train gets LoRA
 CONVERTED_FOR = 0.625  # the prompt budget
-PROMPT_BUDGETS = [Setting("prompt", budget) for budget in (0.4, PROMPT_BUDGET, CONVERTED_FOR, 0.75)]
+PROMPT_BUDGETS = [Setting("prompt", budget) for budget in (PROMPT_BUDGET, CONVERTED_FOR, 0.75)]
 EVERY_TOKEN = [Setting("every", BUDGET)]
 LARGE = {"tokens": 6144, "dtype": "bfloat16", "engine": "torch"}
 LARGE_WINDOWS, PLACED_QUESTIONS, LARGE_QUESTIONS = 4, 60, 100
@@ -50,12 +50,13 @@ class Study:
     def _for_prompts(self, name: str, source: str, **options: Any) -> Path:
         return self._converted(name, source, prompt_budget=CONVERTED_FOR, **options)
 
-    def _steps(self, length: str) -> int:
-        return max(1, round(STEPS[length] * self.options.scale))
+    def _training(self, length: str) -> dict[str, Any]:
+        steps = max(1, round(STEPS[length] * self.options.scale))
+        return {"steps": steps, "mixed_precision": self.options.mixed_precision}
 
     def _tuned(self, name: str, start: Path, length: str, **options: Any) -> Path:
         if not (self.out / name).exists():
-            options |= {"data": self.options.train, "steps": self._steps(length), "dtype": "float32"}
+            options |= {"data": self.options.train, "dtype": "float32"} | self._training(length)
             finetune(start, self.out / name, resume=(self.out / f"{name}.training").exists(), **options)
         return self.out / name
 
@@ -63,7 +64,7 @@ class Study:
         @cache
         def trained() -> Any:
             control = controls.calibrated_control(build, self.options.model, self.options.train)
-            controls.train_control(*control, self.options.train, steps=self._steps("equal"), **options)
+            controls.train_control(*control, self.options.train, **self._training("equal"), **options)
             return control
 
         self.scorer.model(name, trained, [Setting("own", BUDGET)], ["prose"])
@@ -79,19 +80,19 @@ class Study:
 
     def prompts_tuned(self) -> None:
         model = self._tuned("prompts-tuned", self.prompts(), "best", prompt_budget=PROMPT_BUDGET)
-        self.scorer.checkpoint(model, PROMPT_BUDGETS[1:2])
+        self.scorer.checkpoint(model, PROMPT_BUDGETS[:1])
 
     def cut(self) -> None:
         self.scorer.checkpoint(self.prompts(), [Setting("cut", budget) for budget in (PROMPT_BUDGET, 0.75)])
 
     def top(self) -> None:
         """It has the training of `prompts_tuned`."""
-        setting, text = PROMPT_BUDGETS[1:2], self.options.train
+        setting, text = PROMPT_BUDGETS[:1], self.options.train
         control = cache(partial(controls.calibrated_control, controls.top_layers, self.options.model, text))
 
         @cache
         def trained() -> Any:
-            controls.train_control(*control(), text, steps=self._steps("best"))
+            controls.train_control(*control(), text, **self._training("best"))
             return control()
 
         self.scorer.model("top", control, setting)
@@ -106,17 +107,19 @@ class Study:
 
     def medium(self) -> None:
         model = self._for_prompts("medium", self.options.instruct[1])
-        Scorer(self.results, self.texts, LARGE_WINDOWS).checkpoint(model, PROMPT_BUDGETS[2:3])
+        Scorer(self.results, self.texts, LARGE_WINDOWS).checkpoint(model, PROMPT_BUDGETS[1:2])
         self._answers(model)
 
     def large(self) -> None:
         model = self._for_prompts("large", self.options.instruct[2], **LARGE)
-        Scorer(self.results, self.texts, LARGE_WINDOWS).checkpoint(model, PROMPT_BUDGETS[2:3])
+        Scorer(self.results, self.texts, LARGE_WINDOWS).checkpoint(model, PROMPT_BUDGETS[1:2])
         self._answers(model, questions=LARGE_QUESTIONS)
 
     def gpt2(self) -> None:
-        model = self._for_prompts("gpt2", self.options.gpt2, budget=BUDGET)
-        self.scorer.checkpoint(model, PROMPT_BUDGETS[2:3] + EVERY_TOKEN)
+        self.scorer.checkpoint(self._for_prompts("gpt2-prompts", self.options.gpt2), PROMPT_BUDGETS[1:2])
+
+    def gpt2_both(self) -> None:
+        self.scorer.checkpoint(self._for_prompts("gpt2", self.options.gpt2, budget=BUDGET), EVERY_TOKEN)
 
     def converted(self) -> Path:
         self.scorer.checkpoint(model := self._converted("converted", self.options.model), EVERY_TOKEN)
@@ -183,6 +186,7 @@ def main() -> None:
     parser.add_argument("--instruct", nargs=3, default=chat_models, metavar=("SMALL", "MEDIUM", "LARGE"))
     parser.add_argument("--windows", type=int, default=32, help="of each text")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every number of steps")
+    parser.add_argument("--mixed-precision", default="no", help="for all training: bf16, on a processor that has it")
     options = parser.parse_args()
     if unknown := set(options.parts) - {*PARTS, "report"}:
         parser.error(f"{min(unknown)} is not a part")

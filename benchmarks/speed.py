@@ -17,6 +17,7 @@ from hf_mod.convert import convert
 LARGE = "large-uncalibrated"
 OURS_ONLY = {"stock": False, "stock_float32": False}
 FLOAT32_ONLY = {"stock": False}  # without bfloat16 instructions, stock takes minutes for these in bfloat16
+BESIDE = {"new_tokens": 1, "runs": 3} | OURS_ONLY
 
 
 class Case(NamedTuple):
@@ -66,6 +67,12 @@ CASES = {
     ),
     "gpt2": Case(
         "GPT-2, prompt budget 0.625, budget 0.75", "gpt2", ("prefill", "decode"), {"budget": 0.83, "new_tokens": 48}
+    ),
+    "large-prompt": Case(
+        "SmolLM2-1.7B-Instruct, prompt budget 0.625", "large", ("prefill",), BESIDE | {"prompt_budget": 0.635}
+    ),
+    "medium": Case(
+        "SmolLM2-360M-Instruct, prompt budget 0.625", "medium", ("prefill",), BESIDE | {"prompt_budget": 0.635}
     ),
     "large": Case(
         "SmolLM2-1.7B-Instruct, budget 1.0", LARGE, ("prefill", "decode"), {"new_tokens": 12, "runs": 2} | FLOAT32_ONLY
