@@ -29,8 +29,8 @@ NO_BYPASS = {"train": "lora", "routers_first": 0.0}  # a control that has no byp
 CONVERTED_FOR = 0.625  # the prompt budget
 PROMPT_BUDGETS = [Setting("prompt", budget) for budget in (PROMPT_BUDGET, CONVERTED_FOR, 0.75)]
 EVERY_TOKEN = [Setting("every", BUDGET)]
-LARGE = {"tokens": 6144, "dtype": "bfloat16", "engine": "torch"}
-LARGE_WINDOWS, PLACED_QUESTIONS, LARGE_QUESTIONS = 4, 60, 100
+LARGE = {"tokens": 4096, "dtype": "bfloat16", "engine": "torch"}
+LARGE_WINDOWS, PLACED_QUESTIONS, MEDIUM_QUESTIONS, LARGE_QUESTIONS = 4, 50, 300, 100
 
 
 class Study:
@@ -69,10 +69,12 @@ class Study:
 
         self.scorer.model(name, trained, [Setting("own", BUDGET)], ["prose"])
 
-    def _answers(self, model: Path, places: Any = ("alone",), questions: int | None = None) -> None:
+    def _answers(
+        self, model: Path, places: Any = ("alone",), questions: int | None = None, budget: float = CONVERTED_FOR
+    ) -> None:
         if self.options.questions is None:
             sys.exit("error: this part needs --questions.")
-        Examiner(self.results, self.options.questions).checkpoint(model, [CONVERTED_FOR], places, questions)
+        Examiner(self.results, self.options.questions).checkpoint(model, [budget], places, questions)
 
     def prompts(self) -> Path:
         self.scorer.checkpoint(model := self._for_prompts("prompts", self.options.model), PROMPT_BUDGETS)
@@ -102,13 +104,17 @@ class Study:
         self._answers(model := self._for_prompts("instruct", self.options.instruct[0]))
         return model
 
+    def careful(self) -> None:
+        self._answers(self.instruct(), budget=0.75)
+        self._answers(self.instruct(), ["middle"], PLACED_QUESTIONS, 0.75)
+
     def places(self) -> None:
         self._answers(self.instruct(), PLACES[1:], PLACED_QUESTIONS)
 
     def medium(self) -> None:
         model = self._for_prompts("medium", self.options.instruct[1])
         Scorer(self.results, self.texts, LARGE_WINDOWS).checkpoint(model, PROMPT_BUDGETS[1:2])
-        self._answers(model)
+        self._answers(model, questions=MEDIUM_QUESTIONS)
 
     def large(self) -> None:
         model = self._for_prompts("large", self.options.instruct[2], **LARGE)

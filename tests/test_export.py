@@ -64,19 +64,18 @@ def test_what_cannot_be_exported_is_refused(run, source, converted, tmp_path):
 
 
 QUANTISED = """
-import sys, torch, hf_mod
+import torch, hf_mod
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TorchAoConfig
 from torchao.quantization import Int8WeightOnlyConfig
 
 torch.set_grad_enabled(False)
-exact, ids = AutoModelForCausalLM.from_pretrained(sys.argv[1]), torch.arange(10, 90).view(2, 40)
-expected = exact(ids, prompt_length=30, output_routing=True)
-for method, likeness in (TorchAoConfig(Int8WeightOnlyConfig()), 0.995), (BitsAndBytesConfig(load_in_4bit=True), 0.9):
-    model = AutoModelForCausalLM.from_pretrained(sys.argv[1], quantization_config=method, device_map="cpu")
+load, ids = AutoModelForCausalLM.from_pretrained, torch.arange(10, 90).view(2, 40)
+for method in TorchAoConfig(Int8WeightOnlyConfig()), BitsAndBytesConfig(load_in_4bit=True):
+    model, stock = (load(name, quantization_config=method, device_map="cpu") for name in ("routed", "dense"))
     assert type(model.model.backbone.layers[0].mlp.up_proj.weight) is not torch.nn.Parameter
-    torch.testing.assert_close(model.model.prompt_routes.state_dict(), exact.model.prompt_routes.state_dict())
-    logits = model(ids, prompt_length=30, replay=expected.routing.decisions).logits
-    assert likeness < (cosine := torch.cosine_similarity(logits.flatten(), expected.logits.flatten(), 0)) < 1, cosine
+    torch.testing.assert_close(model.model.prompt_routes.state_dict(), load("routed").model.prompt_routes.state_dict())
+    assert torch.cosine_similarity(model(ids, budget=1.0).logits.flatten(), stock(ids).logits.flatten(), 0) > 0.995
+    assert model(ids, prompt_length=30, output_routing=True).routing.budget < 0.85
     assert model.generate(ids[:1], max_new_tokens=3, min_new_tokens=3).shape == (1, 43)
 """
 
@@ -86,8 +85,9 @@ def test_torchao_and_bitsandbytes_leave_the_routers_alone(tmp_path):
     apart = Path(sys.prefix, "apart")
     if not apart.exists() and not os.environ.get("CI"):
         pytest.importorskip("torchao")
-    model = tiny.wrap(tiny.dense(hidden_size=64, intermediate_size=128), prompt_budget=0.6, prompt_tail=4)
-    model.save_pretrained(tmp_path)
-    command = [sys.executable, "-c", QUANTISED, tmp_path]
-    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(apart)}, capture_output=True, text=True)
+    (dense := tiny.dense(hidden_size=64, intermediate_size=128)).save_pretrained(tmp_path / "dense")
+    tiny.wrap(dense, prompt_budget=0.6, prompt_tail=4).save_pretrained(tmp_path / "routed")
+    environment = os.environ | {"PYTHONPATH": str(apart), "HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-c", QUANTISED]
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
