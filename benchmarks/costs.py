@@ -33,7 +33,7 @@ from hf_mod.finetune.settings import resolve
 
 CASES = {
     "prompts": "HuggingFaceTB/SmolLM2-135M --prompt-budget 0.625",
-    "medium": "HuggingFaceTB/SmolLM2-360M-Instruct --prompt-budget 0.625",
+    "medium": "HuggingFaceTB/SmolLM2-360M-Instruct --prompt-budget 0.625 --tokens 16384",
 }
 # Llama 3's shapes: width, MLP width, layers, heads, and whether the head is tied
 SHAPES = {"1B": (2048, 8192, 16, 32, True), "8B": (4096, 14336, 32, 32, False), "70B": (8192, 28672, 80, 64, False)}

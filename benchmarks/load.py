@@ -127,7 +127,7 @@ def main() -> None:
     parser.add_argument("--prompt-tokens", type=int, default=960, help="without the chat template's")
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 8])
-    parser.add_argument("--runs", type=int, default=3, help="in each, a client sends two requests")
+    parser.add_argument("--runs", type=int, default=2, help="in each, a client sends two requests")
     parser.add_argument("--stock", action="append", metavar="OPTIONS", help="settings to try for transformers serve")
     options = parser.parse_args()
     tokenizer, rows = load_tokenizer(options.model), []
@@ -158,7 +158,8 @@ def main() -> None:
         take_turns(stock | ours, 1, 1)
         for clients in options.clients:
             trial = {name: rate for name, (rate, _) in take_turns(stock, clients, clients).items()}
-            note("\n".join(f"{clients} at once: {rate:.2f} a second with {name}" for name, rate in trial.items()))
+            for name, rate in trial.items():
+                note(f"{clients} at once: {rate:.2f} a second with {name}")
             best = max(trial, key=trial.__getitem__)
             sides = {f"Stock, `{best}`": stock[best]} | ours
             rounds = [take_turns(sides, 2 * clients, clients) for _ in range(options.runs)]

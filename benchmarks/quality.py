@@ -29,6 +29,7 @@ NO_BYPASS = {"train": "lora", "routers_first": 0.0}  # a control that has no byp
 CONVERTED_FOR = 0.625  # the prompt budget
 PROMPT_BUDGETS = [Setting("prompt", budget) for budget in (PROMPT_BUDGET, CONVERTED_FOR, 0.75)]
 EVERY_TOKEN = [Setting("every", BUDGET)]
+MEDIUM_TOKENS = 16_384  # as in costs.py
 LARGE = {"tokens": 4096, "dtype": "bfloat16", "engine": "torch"}
 LARGE_WINDOWS, PLACED_QUESTIONS, MEDIUM_QUESTIONS, LARGE_QUESTIONS = 4, 50, 300, 100
 
@@ -112,14 +113,14 @@ class Study:
         self._answers(self.instruct(), PLACES[1:], PLACED_QUESTIONS)
 
     def medium(self) -> None:
-        model = self._for_prompts("medium", self.options.instruct[1])
+        model = self._for_prompts("medium", self.options.instruct[1], tokens=MEDIUM_TOKENS)
         Scorer(self.results, self.texts, LARGE_WINDOWS).checkpoint(model, PROMPT_BUDGETS[1:2])
         self._answers(model, questions=MEDIUM_QUESTIONS)
 
     def large(self) -> None:
         model = self._for_prompts("large", self.options.instruct[2], **LARGE)
-        Scorer(self.results, self.texts, LARGE_WINDOWS).checkpoint(model, PROMPT_BUDGETS[1:2])
         self._answers(model, questions=LARGE_QUESTIONS)
+        Scorer(self.results, self.texts, LARGE_WINDOWS).checkpoint(model, PROMPT_BUDGETS[1:2])
 
     def gpt2(self) -> None:
         self.scorer.checkpoint(self._for_prompts("gpt2-prompts", self.options.gpt2), PROMPT_BUDGETS[1:2])

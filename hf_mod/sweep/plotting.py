@@ -31,7 +31,8 @@ def draw(result: dict[str, Any], kind: str) -> bytes:
                 axes.annotate(f"{row[key]:g}", place, (-5, 5), textcoords="offset points", ha="right", fontsize=8)
         if result["max_loss"] is not None:
             axes.axhline(100 * result["max_loss"], color="grey", linestyle="--", label="limit")
-        axes.set_yscale("symlog", linthresh=5, linscale=2)
+        axes.set_yscale("asinh", linear_width=4)
+        axes.minorticks_off()
         axes.yaxis.set_major_formatter("{x:g}%")
         axes.set(xlabel=TITLES[phase], ylabel="Perplexity above dense")
         low, high = axes.get_ylim()
