@@ -130,7 +130,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=2, help="in each, a client sends two requests")
     parser.add_argument("--stock", action="append", metavar="OPTIONS", help="settings to try for transformers serve")
     options = parser.parse_args()
-    tokenizer, rows = load_tokenizer(options.model), []
+    tokenizer, rows = load_tokenizer(options.model), list[list[Any]]()
     count = 1 + sum(options.clients) * (1 + 2 * options.runs)
     windows = load_tokens(options.data, tokenizer).windows(options.prompt_tokens).evenly(count)
     if len(windows) < count:

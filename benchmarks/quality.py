@@ -45,7 +45,8 @@ class Study:
 
     def _converted(self, name: str, source: str, **options: Any) -> Path:
         if not (self.out / name).exists():
-            convert(source, self.out / name, data=self.options.train, load=False, **{"dtype": "float32"} | options)
+            options.setdefault("dtype", "float32")
+            convert(source, self.out / name, data=self.options.train, load=False, **options)
         return self.out / name
 
     def _for_prompts(self, name: str, source: str, **options: Any) -> Path:
@@ -65,7 +66,7 @@ class Study:
         @cache
         def trained() -> Any:
             control = controls.calibrated_control(build, self.options.model, self.options.train)
-            controls.train_control(*control, self.options.train, **self._training("equal"), **options)
+            controls.train_control(control[0], control[1], self.options.train, **self._training("equal"), **options)
             return control
 
         self.scorer.model(name, trained, [Setting("own", BUDGET)], ["prose"])

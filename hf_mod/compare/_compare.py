@@ -69,7 +69,7 @@ def compare(
     routed = routed_model(model, budget, device, dtype, hold_budget, None, engine, prompt_budget)
     dense = without_routing(routed) if found is None else dense_model(found, routed, own_budget=reference is not None)
     routed = routed if quantize is None else quantized(routed, quantize)
-    answers, reports = [], []
+    answers, reports = list[dict[str, Any]](), []
     for prompt, ids in track(list(zip(prompts, encoded, strict=True)), "Answering"):
         trace = Trace()
         both = decoding.write(dense, tokenizer, ids), decoding.write(routed, tokenizer, ids, trace=trace)

@@ -27,10 +27,8 @@ def differences(one: str, other: str) -> tuple[list[Piece], list[Piece], float]:
     """Both answers in pieces that are safe to show, and the share of their words that match."""
     left, right = (re.findall(rf"(?:{_WORD}|\S)\s*|\s+", text) for text in (one, other))
     matcher = SequenceMatcher(None, left, right, autojunk=False)
-    steps = matcher.get_opcodes()
-
-    def pieces(words: list[str], at: int) -> list[Piece]:
-        found = (("".join(words[step[at] : step[at + 1]]), step[0] != "equal") for step in steps)  # type: ignore[misc]
-        return [(inert(text, keep="\n\t"), differs) for text, differs in found if text]
-
-    return pieces(left, 1), pieces(right, 3), matcher.ratio()
+    sides: tuple[list[Piece], list[Piece]] = [], []
+    for step, a, b, c, d in matcher.get_opcodes():
+        for side, words in zip(sides, (left[a:b], right[c:d]), strict=True):
+            side += [(inert("".join(words), keep="\n\t"), step != "equal")] * bool(words)
+    return *sides, matcher.ratio()

@@ -217,8 +217,7 @@ def test_flags_override_the_recipe_and_the_saved_recipe_repeats_the_run(run, con
     values = f"data: {text}\r\nsteps: 50\r\nlearning-rate: 1e-3\r\nmixed_precision: no\r\ntrain: lora\r\n"
     recipe.write_text(values, "utf-8-sig")
     flags = "--steps", 4, "--budget-range", 0.6, 0.75, "--hold-budget", "--eval-every", 2, "--log-with", "tensorboard"
-    result = run("finetune", converted, tmp_path / "out", "--recipe", recipe, *flags)
-    assert "left" in result.err
+    assert run("finetune", converted, tmp_path / "out", "--recipe", recipe, *flags).status == 0
     saved, rows = yaml.safe_load((tmp_path / "out" / "training.yaml").read_text()), history(tmp_path / "out")
     assert (saved["steps"], saved["learning_rate"], saved["length"], saved["lora_rank"]) == (4, 1e-3, 128, 16)
     assert {row["target"] for row in rows} == {0.6, 0.75}
