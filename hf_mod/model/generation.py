@@ -23,6 +23,8 @@ class RoutedGenerationMixin(GenerationMixin):
 
     def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
         """Budgets become arguments of the forward pass. They leave this copy of the config, which a draft inherits."""
+        if kwargs.get("cache_implementation") == "paged":  # Transformers would drop the attention mask on its way
+            raise MoDError('cache_implementation="paged" does not work with routing. Call generate_batch() instead.')
         config, model_kwargs = super()._prepare_generation_config(*args, **kwargs)
         budgets = {name: value for name in BUDGETS if (value := vars(config).pop(name, None)) is not None}
         return config, budgets | model_kwargs

@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 
 import pytest
 import tiny
@@ -157,7 +158,7 @@ def test_a_model_that_runs_on_its_own_copy_of_the_code_pushes_through_the_packag
 ):
     """The code in checkpoints of release 0.1 imports this function by name, and passes it a class of its own."""
     monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
-    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if not Path(each, "transformers_modules").exists()])
     for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
         monkeypatch.delitem(sys.modules, name)  # another test's, from another folder
     copied = dynamic_module_utils.get_class_from_dynamic_module("modeling_mod.MoDForCausalLM", converted)
@@ -218,7 +219,8 @@ def test_the_right_to_write_is_checked_before_the_work(
     for module in (conversion, training):
         monkeypatch.setattr(module, "staged", lambda out: pytest.fail("The work has started."))
     result = run(command, source if command == "convert" else converted, tmp_path / "out", "--push-to-hub", REPO)
-    assert (result.status, len(result.err.splitlines())) == (1, 1)
+    lines = [line for line in result.err.splitlines() if not line.startswith("Expect about")]
+    assert (result.status, len(lines)) == (1, 1)
     assert reason in result.err
     assert not token or token not in result.err
 

@@ -57,7 +57,7 @@ def test_the_examples_run(converted, monkeypatch, capsys):
     monkeypatch.chdir(converted.parent)
     for example in blocks(converted, "python"):
         exec(example, names := {})
-    assert "The capital of France is" in capsys.readouterr().out
+    assert "capital of France?</s>\n<s>assistant" in capsys.readouterr().out
     assert names["model"].config.budget != 0.75
 
 

@@ -50,7 +50,7 @@ def test_it_states_both_budgets_and_its_examples_run(routing, budget, panels, tm
     for example in blocks(folder, "python"):
         exec(example, names)
     assert "prompt_budget=0.6" in example
-    assert "Answer:" in capsys.readouterr().out
+    assert "Where does the ferry stop?</s>\n<s>assistant" in capsys.readouterr().out
     assert names["model"].config.prompt_budget == 0.8
 
 
@@ -58,7 +58,7 @@ def test_it_gives_each_recorded_prompt_budget_and_the_command_that_repeats_it(ru
     folder = save(tmp_path / "routed", **ALONE)
     recorded = [record_evaluation(folder, text, windows=2, length=64, prompt_budget=each) for each in (None, 0.9)]
     assert re.findall(r"\| Dense \| (.*) \|", card(folder)) == ["Prompt budget 0.6", "Prompt budget 0.9"]
-    assert card(folder).count("causal routing. Only the answers are scored. Dense is") == 2
+    assert card(folder).count("the last answer of each chat or row, or the last quarter") == 2
     for figures, line in zip(recorded, blocks(folder, "sh")[0].splitlines(), strict=True):
         assert f"| {figures['dense_perplexity']:.2f} | {figures['perplexity']:.2f} |" in card(folder)
         assert f"of the routed prompt | 100% | {figures['realised_prompt_budget']:.1%} |" in card(folder)
