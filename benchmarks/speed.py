@@ -17,7 +17,7 @@ from hf_mod.convert import convert
 LARGE = "large-uncalibrated"
 OURS_ONLY = {"stock": False, "stock_float32": False}
 FLOAT32_ONLY = {"stock": False}  # without bfloat16 instructions, stock takes minutes for these in bfloat16
-BESIDE = {"new_tokens": 1, "runs": 3} | OURS_ONLY
+BESIDE = {"new_tokens": 1, "runs": 2} | OURS_ONLY
 
 
 class Case(NamedTuple):
@@ -33,7 +33,7 @@ CASES = {
         "Prompt budget 0.5, 2,048 tokens",
         "prompts",
         ("prefill",),
-        {"prompt_budget": 0.56, "prompt_tokens": 2048, "new_tokens": 1, "runs": 3} | FLOAT32_ONLY,
+        {"prompt_budget": 0.55, "prompt_tokens": 2048, "new_tokens": 1, "runs": 3} | FLOAT32_ONLY,
     ),
     "prompt-512": Case(
         "Prompt budget 0.625", "prompts", ("prefill",), {"prompt_budget": 0.635, "new_tokens": 1} | FLOAT32_ONLY
