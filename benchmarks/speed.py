@@ -1,6 +1,7 @@
 """The speed and memory tables of docs/benchmarks.md. Each case is one call of `hf_mod.bench.bench`.
 
-It times the checkpoints that quality.py left in --out, and keeps each finished case there.
+It times the checkpoints that quality.py left in --out, and keeps each finished case there. The two larger models are
+converted here, on little text: time follows from how much is skipped, however well that is chosen.
 """
 
 import argparse
@@ -14,10 +15,14 @@ from hf_mod.bench import bench
 from hf_mod.cli.allocator import reuse_freed_memory
 from hf_mod.convert import convert
 
-LARGE = "large-uncalibrated"
+FOR_TIMING = {
+    "medium-timed": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "large-timed": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+}
+BRIEFLY: dict[str, Any] = {"prompt_budget": 0.625, "tokens": 2048, "mix": 0}
 OURS_ONLY = {"stock": False, "stock_float32": False}
 FLOAT32_ONLY = {"stock": False}  # without bfloat16 instructions, stock takes minutes for these in bfloat16
-BESIDE = {"new_tokens": 1, "runs": 2} | OURS_ONLY
+BESIDE = {"prompt_budget": 0.625, "new_tokens": 1, "runs": 3} | FLOAT32_ONLY
 
 
 class Case(NamedTuple):
@@ -68,14 +73,13 @@ CASES = {
     "gpt2": Case(
         "GPT-2, prompt budget 0.625, budget 0.75", "gpt2", ("prefill", "decode"), {"budget": 0.83, "new_tokens": 48}
     ),
-    "large-prompt": Case(
-        "SmolLM2-1.7B-Instruct, prompt budget 0.625", "large", ("prefill",), BESIDE | {"prompt_budget": 0.635}
-    ),
-    "medium": Case(
-        "SmolLM2-360M-Instruct, prompt budget 0.625", "medium", ("prefill",), BESIDE | {"prompt_budget": 0.635}
-    ),
+    "medium": Case("SmolLM2-360M-Instruct, prompt budget 0.625", "medium-timed", ("prefill",), BESIDE),
+    "large-prompt": Case("SmolLM2-1.7B-Instruct, prompt budget 0.625", "large-timed", ("prefill",), BESIDE),
     "large": Case(
-        "SmolLM2-1.7B-Instruct, budget 1.0", LARGE, ("prefill", "decode"), {"new_tokens": 12, "runs": 2} | FLOAT32_ONLY
+        "SmolLM2-1.7B-Instruct, budget 1.0",
+        "large-timed",
+        ("decode",),
+        {"prompt_budget": 1.0, "new_tokens": 12, "runs": 2} | FLOAT32_ONLY,
     ),
 }
 
@@ -123,9 +127,9 @@ def memory_table(runs: dict[str, dict[str, Any]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(CASES)}; all by default")
+    parser.add_argument("--train", type=Path, required=True, help="wiki.valid.raw")
     parser.add_argument("--data", type=Path, required=True, help="wiki.test.raw")
     parser.add_argument("--out", type=Path, default=Path("runs/quality"))
-    parser.add_argument("--large", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"{min(unknown)} is not a case")
@@ -134,8 +138,8 @@ def main() -> None:
     for key in options.cases or CASES:
         case = CASES[key]
         folder = options.out / case.checkpoint
-        if case.checkpoint == LARGE and not folder.exists():
-            convert(options.large, folder, calibrate=False, load=False)
+        if case.checkpoint in FOR_TIMING and not folder.exists():
+            convert(FOR_TIMING[case.checkpoint], folder, data=options.train, load=False, **BRIEFLY)
         asked: dict[str, Any] = {"runs": 5} | case.options
         timed = partial(bench, folder, options.data, **asked)
         runs[key] = results.kept(f"speed.{key}", timed, [stamp(folder), case.options])
