@@ -86,6 +86,10 @@ class Study:
         model = self._tuned("prompts-tuned", self.prompts(), "best", prompt_budget=PROMPT_BUDGET)
         self.scorer.checkpoint(model, PROMPT_BUDGETS[:1])
 
+    def matched(self) -> None:
+        """Maths spends more than its budget, so it needs a lower one to cost what the controls do."""
+        self.scorer.checkpoint(self.prompts(), [Setting("prompt", 0.44)], ["maths"])
+
     def cut(self) -> None:
         self.scorer.checkpoint(self.prompts(), [Setting("cut", budget) for budget in (PROMPT_BUDGET, 0.75)])
 

@@ -32,16 +32,19 @@ class Case(NamedTuple):
     options: dict[str, Any]
 
 
-# Late tokens skip more than early ones, so a case sets the budget at which its tokens realise that of its label.
+# Late tokens skip more than early ones, so a case for every token sets the budget that realises that of its label.
 CASES = {
     "prompt": Case(
         "Prompt budget 0.5, 2,048 tokens",
         "prompts",
         ("prefill",),
-        {"prompt_budget": 0.55, "prompt_tokens": 2048, "new_tokens": 1, "runs": 3} | FLOAT32_ONLY,
+        {"prompt_budget": 0.5, "prompt_tokens": 2048, "new_tokens": 1, "runs": 9} | FLOAT32_ONLY,
     ),
     "prompt-512": Case(
-        "Prompt budget 0.625", "prompts", ("prefill",), {"prompt_budget": 0.635, "new_tokens": 1} | FLOAT32_ONLY
+        "Prompt budget 0.625",
+        "prompts",
+        ("prefill",),
+        {"prompt_budget": 0.625, "new_tokens": 1, "runs": 9} | FLOAT32_ONLY,
     ),
     "prefill": Case("Budget 0.75", "converted", ("prefill",), {"budget": 0.77, "new_tokens": 1} | FLOAT32_ONLY),
     "half": Case("Budget 0.5", "converted", ("prefill",), {"budget": 0.525, "new_tokens": 1} | FLOAT32_ONLY),
