@@ -50,10 +50,19 @@ def stopped(converted, text, tmp_path, signal_in_step):
     return tmp_path / "out"
 
 
+@pytest.fixture
+def without_nohup():
+    """Training ignores a hang-up if the process that started it does."""
+    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, previous)
+
+
 def checkpoints(out):
     return sorted(folder.name for folder in Path(f"{out}.training").iterdir() if folder.is_dir())
 
 
+@pytest.mark.usefixtures("without_nohup")
 @pytest.mark.parametrize(
     ("train", "number", "sampled"),
     [("routers", signal.SIGINT, True), ("lora", signal.SIGTERM, False), ("all", signal.SIGHUP, False)],
