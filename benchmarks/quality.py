@@ -110,6 +110,11 @@ class Study:
         self._answers(model := self._for_prompts("instruct", self.options.instruct[0]))
         return model
 
+    def instruct_tuned(self) -> None:
+        model = self._tuned("instruct-tuned", self._for_prompts("instruct", self.options.instruct[0]), "best")
+        self._answers(model)
+        self._answers(model, PLACES[1:], PLACED_QUESTIONS)
+
     def careful(self) -> None:
         self._answers(self.instruct(), budget=0.75)
         self._answers(self.instruct(), ["middle"], PLACED_QUESTIONS, 0.75)
