@@ -32,7 +32,9 @@ def signal_in_step(monkeypatch):
 
         monkeypatch.setattr(Batches, "at", at)
 
-    return arrange
+    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
+    yield arrange
+    signal.signal(signal.SIGHUP, previous)
 
 
 @pytest.fixture(scope="module")
@@ -50,19 +52,10 @@ def stopped(converted, text, tmp_path, signal_in_step):
     return tmp_path / "out"
 
 
-@pytest.fixture
-def without_nohup():
-    """Training ignores a hang-up if the process that started it does."""
-    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)
-    yield
-    signal.signal(signal.SIGHUP, previous)
-
-
 def checkpoints(out):
     return sorted(folder.name for folder in Path(f"{out}.training").iterdir() if folder.is_dir())
 
 
-@pytest.mark.usefixtures("without_nohup")
 @pytest.mark.parametrize(
     ("train", "number", "sampled"),
     [("routers", signal.SIGINT, True), ("lora", signal.SIGTERM, False), ("all", signal.SIGHUP, False)],
@@ -221,11 +214,8 @@ def test_a_live_run_s_folder_is_neither_touched_nor_called_unfinished(resume, co
 
 def test_a_hangup_is_ignored_under_nohup(converted, text, tmp_path, signal_in_step):
     signal_in_step(2, signal.SIGHUP)
-    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    try:
-        finetune(converted, tmp_path / "out", data=text, **SHORT)
-    finally:
-        signal.signal(signal.SIGHUP, previous)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    finetune(converted, tmp_path / "out", data=text, **SHORT)
     assert len(history(tmp_path / "out")) == 8
 
 
