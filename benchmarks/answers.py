@@ -19,14 +19,14 @@ from dense import fingerprint, original
 from results import Results, markdown, stamp
 
 from hf_mod import MoDForCausalLM
+from hf_mod.calibration.sampling import spaced
 from hf_mod.checkpoint.loading import routed_model
 from hf_mod.checkpoint.text import load_tokenizer
 from hf_mod.cli.allocator import reuse_freed_memory
-from hf_mod.compare.marking import is_right
-from hf_mod.convert.sampling import spaced
 from hf_mod.data.turns import shared_length
+from hf_mod.evaluation.marking import is_right
 from hf_mod.model.trace import Trace
-from hf_mod.progress import track
+from hf_mod.terminal.progress import track
 
 PLACES = "alone", "start", "middle", "end"
 REQUEST = "Read the text, and answer the question briefly.\n\n{text}\n\nQuestion: {question}"

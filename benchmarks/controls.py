@@ -10,23 +10,23 @@ import torch
 from torch import Tensor
 
 from hf_mod import MoDConfig, MoDForCausalLM
+from hf_mod.calibration.allocation import by_damage
+from hf_mod.calibration.calibrate import Allocation, calibrate
+from hf_mod.calibration.mixing import MIX, mixed_samples
+from hf_mod.calibration.sampling import default_tokens
+from hf_mod.calibration.stream import Stream
+from hf_mod.calibration.workspace import temporary
 from hf_mod.checkpoint.loading import load_model
 from hf_mod.checkpoint.text import load_examples, load_text, load_tokenizer, window_length
-from hf_mod.convert.allocation import by_damage
-from hf_mod.convert.calibration import Allocation, calibrate
-from hf_mod.convert.mixing import MIX, mixed_samples
-from hf_mod.convert.sampling import default_tokens
-from hf_mod.convert.source import attach_routing
-from hf_mod.convert.stream import Stream
-from hf_mod.convert.workspace import temporary
+from hf_mod.checkpoint.wrapping import attach_routing
 from hf_mod.data.samples import Samples
 from hf_mod.finetune.batches import Batches
+from hf_mod.finetune.budget_controller import default_span
 from hf_mod.finetune.choices import gather
 from hf_mod.finetune.loop import Loop
 from hf_mod.finetune.metrics import Metrics
 from hf_mod.finetune.processes import Processes
 from hf_mod.finetune.settings import resolve
-from hf_mod.finetune.steering import default_span
 from hf_mod.finetune.student import Student
 from hf_mod.finetune.texts import write_samples
 from hf_mod.model.flops import Costs

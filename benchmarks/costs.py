@@ -21,14 +21,14 @@ from results import Results, markdown
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from hf_mod import MoDConfig
+from hf_mod.calibration.forecast import Sizes, held_in, size
+from hf_mod.calibration.mixing import MIX
+from hf_mod.calibration.resource_estimate import conversion
+from hf_mod.calibration.sampling import default_tokens
 from hf_mod.checkpoint.recipe import read_steps
 from hf_mod.cli.allocator import reuse_freed_memory
-from hf_mod.convert.forecast import Sizes, held_in, size
-from hf_mod.convert.mixing import MIX
-from hf_mod.convert.needs import conversion
-from hf_mod.convert.sampling import default_tokens
 from hf_mod.finetune.choices import gather
-from hf_mod.finetune.needs import training
+from hf_mod.finetune.resource_estimate import training
 from hf_mod.finetune.settings import resolve
 
 CASES = {

@@ -15,8 +15,8 @@ from hf_mod.checkpoint.loading import load_model
 from hf_mod.checkpoint.original import find_dense
 from hf_mod.checkpoint.recipe import replace_file
 from hf_mod.checkpoint.views import view_of
-from hf_mod.convert.source import attach_routing
-from hf_mod.progress import track
+from hf_mod.checkpoint.wrapping import attach_routing
+from hf_mod.terminal.progress import track
 
 
 def original(model: MoDForCausalLM) -> MoDForCausalLM:

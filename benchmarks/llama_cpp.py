@@ -22,8 +22,8 @@ from hf_mod.checkpoint.loading import load_model
 from hf_mod.checkpoint.text import load_tokenizer
 from hf_mod.checkpoint.views import stock_twin
 from hf_mod.cli.allocator import reuse_freed_memory
+from hf_mod.evaluation.timing import PHASES, spread
 from hf_mod.quantize import quantized
-from hf_mod.timing import PHASES, spread
 
 PROMPT, NEW = 512, 128
 

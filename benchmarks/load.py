@@ -26,7 +26,7 @@ from hf_mod.checkpoint.names import read_json
 from hf_mod.checkpoint.text import load_tokenizer
 from hf_mod.data import load_tokens
 from hf_mod.export import export
-from hf_mod.progress import note
+from hf_mod.terminal.progress import note
 
 BATCHING = "--continuous-batching --cb-block-size 256 --cb-num-blocks 64 --cb-max-batch-tokens 1024"
 STOCK = [f"--dtype {dtype} {more}".strip() for dtype in ("float32", "bfloat16") for more in ("", BATCHING)]

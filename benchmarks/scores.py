@@ -21,8 +21,8 @@ from hf_mod.checkpoint.text import load_tokenizer, window_length
 from hf_mod.checkpoint.views import view_of
 from hf_mod.cli.allocator import reuse_freed_memory
 from hf_mod.data.samples import Samples
+from hf_mod.evaluation.scoring import measure
 from hf_mod.model.trace import Trace
-from hf_mod.scoring import measure
 
 
 class Setting(NamedTuple):

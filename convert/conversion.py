@@ -9,11 +9,18 @@ from typing import Any
 
 import torch
 
+from hf_mod.calibration.forecast import Forecast, Sizes, held_in
+from hf_mod.calibration.mixing import MIX, check_mix
+from hf_mod.calibration.resource_estimate import conversion
+from hf_mod.calibration.sampling import default_tokens
+from hf_mod.calibration.workspace import beside, folder_beside, temporary
 from hf_mod.checkpoint.arguments import FEWEST_TOKENS, Capacity, check_count
 from hf_mod.checkpoint.devices import pick_device, pick_dtype
 from hf_mod.checkpoint.loading import open_model
 from hf_mod.checkpoint.names import Name
 from hf_mod.checkpoint.recipe import Step
+from hf_mod.checkpoint.source.model import Source
+from hf_mod.checkpoint.source.parity import check_routed
 from hf_mod.checkpoint.staging import check_free, staged
 from hf_mod.checkpoint.text import (
     check_enough,
@@ -22,23 +29,17 @@ from hf_mod.checkpoint.text import (
     missing_tokenizer,
     window_length,
 )
+from hf_mod.checkpoint.wrapping import without_backbone
 from hf_mod.checkpoint.writing import routing_state
-from hf_mod.convert.checking import check_routed
-from hf_mod.convert.forecast import Forecast, Sizes, held_in
 from hf_mod.convert.job import Job
-from hf_mod.convert.mixing import MIX, check_mix
-from hf_mod.convert.needs import conversion
+from hf_mod.convert.options import configure, refuse_without_calibration
 from hf_mod.convert.output import Output
-from hf_mod.convert.request import configure, refuse_without_calibration
-from hf_mod.convert.sampling import default_tokens
-from hf_mod.convert.source import Source, without_backbone
-from hf_mod.convert.workspace import beside, folder_beside, temporary
 from hf_mod.data import Data
 from hf_mod.hub.upload import destination, retry_advice, upload
-from hf_mod.model.choice import check_engine
 from hf_mod.model.configuration_mod import MoDConfig
+from hf_mod.model.engine_registry import check_engine
 from hf_mod.model.errors import MoDError
-from hf_mod.progress import counting_down, note
+from hf_mod.terminal.progress import counting_down, note
 
 
 def convert(

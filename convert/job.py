@@ -6,20 +6,20 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from hf_mod.calibration.calibrate import calibrate
+from hf_mod.calibration.engine_check import use_engine
+from hf_mod.calibration.mixing import budget_samples, mixed_samples
+from hf_mod.calibration.workspace import Workspace
 from hf_mod.checkpoint.devices import dtype_name
 from hf_mod.checkpoint.recipe import Step
 from hf_mod.checkpoint.stored import digest
+from hf_mod.checkpoint.wrapping import attach_routing
 from hf_mod.checkpoint.writing import routing_state
-from hf_mod.convert.calibration import calibrate
-from hf_mod.convert.mixing import budget_samples, mixed_samples
-from hf_mod.convert.rehearsal import use_engine
-from hf_mod.convert.source import attach_routing
-from hf_mod.convert.workspace import Workspace
 from hf_mod.data import Tokens
 from hf_mod.data.samples import Samples
+from hf_mod.evaluation.scoring import measure
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.modeling_mod import MoDForCausalLM
-from hf_mod.scoring import measure
 
 CHECK_WINDOWS = 4  # of those that were fitted on, if none could be held out
 

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from hf_mod.checkpoint.recipe import Step, record
+from hf_mod.checkpoint.source.model import Source
+from hf_mod.checkpoint.source.model_location import Place
+from hf_mod.checkpoint.source.parity import check_written
 from hf_mod.checkpoint.stored import abridged
+from hf_mod.checkpoint.wrapping import attach_routing
 from hf_mod.checkpoint.writing import write_checkpoint
-from hf_mod.convert.checking import check_written
-from hf_mod.convert.place import Place
-from hf_mod.convert.source import Source, attach_routing
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model_cards import write_card
 from hf_mod.model_cards.edits import split_card
 from hf_mod.model_cards.inheritance import CARD, LICENCES, Parent, read_card
-from hf_mod.progress import note
+from hf_mod.terminal.progress import note
 
 
 class Output(NamedTuple):

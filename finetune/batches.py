@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from hf_mod.convert.mixing import QUOTE_EVERY
-from hf_mod.convert.sampling import spaced
-from hf_mod.convert.varied.quotes import QUOTES, with_quotes
+from hf_mod.calibration.mixing import QUOTE_EVERY
+from hf_mod.calibration.sampling import spaced
+from hf_mod.calibration.synthetic.quotes import QUOTES, with_quotes
 from hf_mod.data import Packed
 from hf_mod.data.samples import Samples
 

@@ -10,22 +10,22 @@ import torch
 from torch import Tensor
 
 from hf_mod.data.samples import Samples, prompt_length
+from hf_mod.evaluation.scoring import measure
 from hf_mod.finetune.batches import Batches, Totals
-from hf_mod.finetune.coordinates import Coordinates, find_coordinates
+from hf_mod.finetune.budget_controller import Steering, default_span, realised_name
 from hf_mod.finetune.metrics import Metrics, Trend
 from hf_mod.finetune.objective import Losses, Objective
 from hf_mod.finetune.optimiser import Optimiser
+from hf_mod.finetune.preconditioner import Coordinates, find_coordinates
 from hf_mod.finetune.processes import Processes, like, whole
 from hf_mod.finetune.settings import Settings
 from hf_mod.finetune.signals import stop_requests
 from hf_mod.finetune.state import ResumeError
-from hf_mod.finetune.steering import Steering, default_span, realised_name
 from hf_mod.finetune.student import Student, precision
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.flops import Costs
-from hf_mod.progress import progress
-from hf_mod.scoring import measure
+from hf_mod.terminal.progress import progress
 
 PROBE_TOKENS = 2048
 ENOUGH_SCORED = 256  # tokens in a step, for the full rate

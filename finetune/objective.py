@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hf_mod.convert.stream import batch_of
+from hf_mod.calibration.stream import batch_of
 from hf_mod.data.samples import TEXT, Samples
 from hf_mod.finetune.batches import Totals
-from hf_mod.finetune.steering import Steering
+from hf_mod.finetune.budget_controller import Steering
 from hf_mod.finetune.student import Student
-from hf_mod.model.choice import PLAIN
+from hf_mod.model.engine_registry import PLAIN
 from hf_mod.model.modeling_mod import MoDForCausalLM
 
 LOGIT_ROWS, FEWEST_LOGITS = 128, 1 << 21  # at a time, so that a large vocabulary does not dominate memory

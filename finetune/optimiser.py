@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_mod.finetune.coordinates import Coordinates
+from hf_mod.finetune.preconditioner import Coordinates
 from hf_mod.finetune.processes import is_sharded, whole
 from hf_mod.finetune.settings import Settings
 from hf_mod.finetune.student import Student

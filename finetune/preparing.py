@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_mod.calibration.calibrate import calibrate
+from hf_mod.calibration.sampling import default_tokens
+from hf_mod.calibration.workspace import temporary
 from hf_mod.checkpoint.configs import adapter_base, read_config, routed_config
 from hf_mod.checkpoint.devices import dtype_name, pick_dtype
 from hf_mod.checkpoint.loading import load_model
 from hf_mod.checkpoint.names import Name
 from hf_mod.checkpoint.text import window_length
-from hf_mod.convert.calibration import calibrate
-from hf_mod.convert.sampling import default_tokens
-from hf_mod.convert.source import attach_routing, cast_weights
-from hf_mod.convert.workspace import temporary
+from hf_mod.checkpoint.wrapping import attach_routing, cast_weights
 from hf_mod.data.samples import Samples
 from hf_mod.finetune import scratch
+from hf_mod.finetune.budget_controller import default_span
 from hf_mod.finetune.processes import Processes
 from hf_mod.finetune.settings import Settings, flag
-from hf_mod.finetune.steering import default_span
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_mod.checkpoint.configs import read_config, routed_config
 from hf_mod.checkpoint.names import Name
-from hf_mod.convert.source import Source
+from hf_mod.checkpoint.source.model import Source
 from hf_mod.finetune.settings import Settings
 from hf_mod.model.configuration_mod import ROUTING_FIELDS, MoDConfig
 from hf_mod.model.errors import MoDError

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
+from hf_mod.calibration.mixing import MIX, varied_samples
 from hf_mod.checkpoint.arguments import FEWEST_TOKENS
 from hf_mod.checkpoint.text import check_enough
-from hf_mod.convert.mixing import MIX, varied_samples
 from hf_mod.data import Packed
 from hf_mod.data.samples import Samples
 from hf_mod.finetune.processes import Processes

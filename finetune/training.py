@@ -14,6 +14,8 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from hf_mod.calibration.forecast import Forecast, Sizes, held_in
+from hf_mod.calibration.thresholds import recalibrate, regrid
 from hf_mod.checkpoint.devices import pick_device, pick_dtype
 from hf_mod.checkpoint.names import Name, public_name
 from hf_mod.checkpoint.original import find_dense
@@ -21,29 +23,27 @@ from hf_mod.checkpoint.recipe import Step, record
 from hf_mod.checkpoint.staging import check_free, flush, staged
 from hf_mod.checkpoint.text import check_text, find_tokenizer, load_examples, load_tokenizer
 from hf_mod.checkpoint.writing import routing_state, write_checkpoint
-from hf_mod.convert.forecast import Forecast, Sizes, held_in
-from hf_mod.convert.thresholds import recalibrate, regrid
 from hf_mod.data import TOKEN_LIMIT, Packed
 from hf_mod.data.samples import Samples
-from hf_mod.finetune import engines, preparing, resuming, texts
+from hf_mod.finetune import engine_check, preparing, resuming, texts
 from hf_mod.finetune.batches import Batches
+from hf_mod.finetune.best_checkpoint import Keeper, Weights
 from hf_mod.finetune.choices import gather
-from hf_mod.finetune.keeping import Keeper, Weights
 from hf_mod.finetune.loop import Loop, planned_steps
 from hf_mod.finetune.metrics import PLOT, Metrics, plot
-from hf_mod.finetune.needs import THRESHOLD_TOKENS, training
 from hf_mod.finetune.processes import Processes, shards
+from hf_mod.finetune.resource_estimate import THRESHOLD_TOKENS, training
 from hf_mod.finetune.saving import backbone_tensors, write_adapter
 from hf_mod.finetune.settings import Settings, resolve
 from hf_mod.finetune.state import ResumeError, RunFolder
 from hf_mod.finetune.student import Student
 from hf_mod.hub.upload import destination, retry_advice, upload
-from hf_mod.model.choice import check_engine
+from hf_mod.model.engine_registry import check_engine
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model_cards import write_card
 from hf_mod.model_cards.inheritance import Parent
-from hf_mod.progress import counting_down, note
+from hf_mod.terminal.progress import counting_down, note
 
 RECIPE = "training.yaml"
 
@@ -174,7 +174,7 @@ class _Run:
         self.engine = engine
         check_engine(engine)
         if settings.train == "lora":
-            engines.insist_on_plain(engine, "LoRA")
+            engine_check.insist_on_plain(engine, "LoRA")
         self.config, self.settings = preparing.plan(model, settings)
         check_text(settings.data, settings.column)
         if settings.data is None and (settings.packing, settings.loss_on) != (Settings.packing, Settings.loss_on):
@@ -205,7 +205,7 @@ class _Run:
             self.folder.note_request(self.chosen)
         if processes.sharded:
             preparing.check_shardable(settings, self.missing)
-            engines.insist_on_plain(self.engine, "sharded weights")
+            engine_check.insist_on_plain(self.engine, "sharded weights")
         windows = (planned_steps(self.config, settings, processes) or 0) * processes.windows_per_step
         limit = settings.max_tokens or max(TOKEN_LIMIT, windows * (settings.length or 0))
         limit = saved["token_limit"] if saved else limit
@@ -221,7 +221,7 @@ class _Run:
 
         settings = replace(settings, mix=texts.resolve_mix(settings, self.config, windows))
         routed, teacher, self.settings = preparing.load_models(self.model, self.config, self.dense, settings, processes)
-        engines.use(self.engine, routed, teacher, self.settings)
+        engine_check.use(self.engine, routed, teacher, self.settings)
         batches = self._batches(text, teacher or routed, windows, processes)
         preparing.set_budgets(routed, self.config, self.missing, settings.seed)
         for prompt in () if saved else self.missing:  # or else the checkpoint is about to fill them

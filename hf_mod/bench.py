@@ -18,12 +18,12 @@ from hf_mod.checkpoint.names import Name
 from hf_mod.checkpoint.text import load_tokenizer, load_windows
 from hf_mod.checkpoint.views import stock_twin
 from hf_mod.data import Data, Tokens, check_data, describe_data
-from hf_mod.memory import peak_bytes, weight_bytes
+from hf_mod.evaluation.memory import peak_bytes, weight_bytes
+from hf_mod.evaluation.timing import PHASES, Side, realised, speedup, spread, take_turns, time_generation
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model.trace import Trace
 from hf_mod.quantize import check_method, quantized
-from hf_mod.timing import PHASES, Side, realised, speedup, spread, take_turns, time_generation
 
 __all__ = ["bench"]
 
@@ -135,7 +135,7 @@ def side(model: PreTrainedModel, prompt_tokens: int, dense: bool = False) -> Sid
 
 def memory_limit(model: MoDForCausalLM, passage: Tensor) -> dict[str, float]:
     """The side that only reads the weights of one dense decode step: the layers' and the head's."""
-    from hf_mod.engines.cpu.limit import read_seconds  # Numba takes a second to import
+    from hf_mod.engines.cpu.bandwidth import read_seconds  # Numba takes a second to import
 
     layers = getattr(model.model.backbone, model.model.family.layers)
     weights = (*layers.parameters(), *model.lm_head.parameters())

@@ -12,12 +12,12 @@ from hf_mod.checkpoint.views import without_routing
 from hf_mod.data import Data, check_data, describe_data
 from hf_mod.data.samples import Samples, has_answers
 from hf_mod.data.tokens import even_places
+from hf_mod.evaluation.scoring import measure
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError, check_choice
 from hf_mod.model.modeling_mod import MoDForCausalLM
-from hf_mod.progress import note
 from hf_mod.quantize import check_method, quantized
-from hf_mod.scoring import measure
+from hf_mod.terminal.progress import note
 
 __all__ = ["evaluate"]
 

@@ -13,7 +13,7 @@ from hf_mod.checkpoint.views import stock_twin
 from hf_mod.model.configuration_mod import BUDGETS
 from hf_mod.model.errors import MoDError
 from hf_mod.model_cards.inheritance import Parent
-from hf_mod.progress import note
+from hf_mod.terminal.progress import note
 
 __all__ = ["export"]
 

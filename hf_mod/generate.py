@@ -3,17 +3,17 @@
 import sys
 from typing import Any
 
-from hf_mod.answering import Decoding, Streamer, described, opening, uses_template
+from hf_mod.chat.answering import Decoding, Streamer, described, opening, uses_template
 from hf_mod.checkpoint.arguments import Capacity
 from hf_mod.checkpoint.configs import routed_config
 from hf_mod.checkpoint.loading import routed_model
 from hf_mod.checkpoint.names import Name
 from hf_mod.checkpoint.text import load_tokenizer
-from hf_mod.escaping import inert
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model.trace import Trace
 from hf_mod.quantize import check_method, quantized
+from hf_mod.terminal.escaping import inert
 
 __all__ = ["generate"]
 

@@ -12,7 +12,7 @@ from huggingface_hub.errors import HTTPError, RemoteEntryNotFoundError
 
 from hf_mod.checkpoint.names import HUB_ID, Name
 from hf_mod.model_cards.edits import split_card
-from hf_mod.progress import note
+from hf_mod.terminal.progress import note
 
 CARD = "README.md"
 LICENCES = (*(name + end for name in ("LICENSE", "LICENCE", "NOTICE") for end in ("", ".txt", ".md")), "USE_POLICY.md")

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from hf_mod.cli import main
-from hf_mod.model import choice
-from hf_mod.model.plain import PlainEngine
+from hf_mod.model import engine_registry
+from hf_mod.model.torch_engine import PlainEngine
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +59,7 @@ class Witness(PlainEngine):
 
     def __init__(self, monkeypatch, refuses=lambda request: False):
         self.requests, self.refuses = [], refuses
-        monkeypatch.setattr(choice, "_registered", {self.name: self})
+        monkeypatch.setattr(engine_registry, "_registered", {self.name: self})
 
     def refusal(self, decoder, request, named):
         training = torch.is_grad_enabled() or request.learning

@@ -6,8 +6,8 @@ import torch
 
 from hf_mod.bench import bench
 from hf_mod.checkpoint.views import stock_twin
-from hf_mod.memory import peak_bytes
-from hf_mod.timing import speedup, time_generation
+from hf_mod.evaluation.memory import peak_bytes
+from hf_mod.evaluation.timing import speedup, time_generation
 
 
 def test_bench_reports_every_side(run, converted, text):

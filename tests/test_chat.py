@@ -6,8 +6,8 @@ import re
 import pytest
 import tiny
 
-from hf_mod.answering import Decoding
-from hf_mod.conversation import Conversation
+from hf_mod.chat.answering import Decoding
+from hf_mod.chat.conversation import Conversation
 from hf_mod.generate import generate
 
 TURNS = "The first question is a fairly long one, about 3 rivers.", "And the second?", "Why?"

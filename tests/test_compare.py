@@ -7,8 +7,8 @@ import tiny
 
 from hf_mod import MoDError
 from hf_mod.compare import compare
-from hf_mod.compare.marking import differences, is_right
 from hf_mod.data.prompts import read_prompts
+from hf_mod.evaluation.marking import differences, is_right
 from hf_mod.generate import generate
 
 MODEL, TOKENIZER = tiny.prompts_alone(), tiny.tokenizer()

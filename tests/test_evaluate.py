@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 from hf_mod import MoDError
 from hf_mod.data.samples import Samples
 from hf_mod.evaluate import evaluate
+from hf_mod.evaluation.scoring import measure
 from hf_mod.quantize import quantized
-from hf_mod.scoring import measure
 
 TOKENIZER = tiny.tokenizer()
 pytestmark = pytest.mark.usefixtures("no_grad")

@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModel, AutoModelForCausalLM
 
 from hf_mod import MoDError
-from hf_mod.memory import weight_bytes
+from hf_mod.evaluation.memory import weight_bytes
 from hf_mod.model import int8
 from hf_mod.quantize import quantized
 

@@ -18,7 +18,7 @@ from hf_mod.batching.passes import Row, Together, alone, why_alone
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model.trace import Trace
-from hf_mod.progress import note
+from hf_mod.terminal.progress import note
 
 OLDEST_TRANSFORMERS = "5.27.1"
 STEP_TOKENS = 1024  # a longer prompt takes several steps, and running answers gain a token in each

@@ -13,9 +13,9 @@ from hf_mod.batching.job import Job
 from hf_mod.engines.pages import PagedLayer
 from hf_mod.model.batch import Batch
 from hf_mod.model.budgets import ALL_PASS, Setting
-from hf_mod.model.cache import prepare_cache
-from hf_mod.model.choice import choose
 from hf_mod.model.engine import Request
+from hf_mod.model.engine_registry import choose
+from hf_mod.model.kv_cache import prepare_cache
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model.passes import want_only
 from hf_mod.model.prompts import Prompt

@@ -12,11 +12,11 @@ from hf_mod.checkpoint.finite import check_finite
 from hf_mod.checkpoint.names import Name, explained
 from hf_mod.checkpoint.stored import CONSTANT, abridged
 from hf_mod.checkpoint.views import view_of, without_routing
-from hf_mod.model.choice import check_engine, choose
+from hf_mod.model.engine_registry import check_engine, choose
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model.passes import make_request
-from hf_mod.progress import note
+from hf_mod.terminal.progress import note
 
 
 def load_model(name: Name, device: Any, dtype: Any, **options: Any) -> PreTrainedModel:

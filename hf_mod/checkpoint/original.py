@@ -7,7 +7,7 @@ from hf_mod.checkpoint.names import Name
 from hf_mod.checkpoint.recipe import read_steps
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
-from hf_mod.progress import note
+from hf_mod.terminal.progress import note
 
 _SHAPE = "model_type", "vocab_size", "hidden_size", "num_hidden_layers", "n_embd", "n_layer"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from hf_mod.model.errors import MoDError
-from hf_mod.progress import note
+from hf_mod.terminal.progress import note
 
 _LOCK = ".writing.lock"  # the system releases it however its process ends
 

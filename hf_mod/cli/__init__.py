@@ -13,7 +13,7 @@ import typer
 
 from hf_mod.cli import bench, chat, compare, convert, evaluate, export, finetune, generate, push, routes, serve
 from hf_mod.cli.failures import describe
-from hf_mod.escaping import inert
+from hf_mod.terminal.escaping import inert
 
 app = typer.Typer(
     help="Mixture-of-Depths for Hugging Face Transformers.",

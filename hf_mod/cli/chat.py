@@ -6,12 +6,12 @@ from typer import Option
 
 from hf_mod.cli import options
 from hf_mod.cli.generate import cost
-from hf_mod.escaping import inert
 from hf_mod.model.errors import MoDError
-from hf_mod.progress import note
+from hf_mod.terminal.escaping import inert
+from hf_mod.terminal.progress import note
 
 if TYPE_CHECKING:
-    from hf_mod.conversation import Conversation
+    from hf_mod.chat.conversation import Conversation
 
 COMMANDS = "Commands: /budget B, /prompt-budget B, /clear, /quit. Ctrl-C drops an answer. Type // for a leading /."
 
@@ -34,11 +34,11 @@ def command(
     seed: options.Seed = 0,
 ) -> None:
     """Talk with a chat model in the terminal. Each line is a turn."""
-    from hf_mod.answering import Decoding
+    from hf_mod.chat.answering import Decoding
+    from hf_mod.chat.conversation import Conversation
     from hf_mod.checkpoint.configs import routed_config
     from hf_mod.checkpoint.loading import routed_model
     from hf_mod.checkpoint.text import load_tokenizer
-    from hf_mod.conversation import Conversation
     from hf_mod.quantize import check_method, quantized
 
     check_method(quantize)
@@ -73,7 +73,7 @@ def _talk(conversation: "Conversation") -> None:
 
 
 def _answer(conversation: "Conversation", text: str) -> None:
-    from hf_mod.answering import Streamer
+    from hf_mod.chat.answering import Streamer
     from hf_mod.data.messages import whole_characters
 
     streamer = Streamer(conversation.tokenizer, lambda text: print(inert(text, keep="\n\t"), end="", flush=True))

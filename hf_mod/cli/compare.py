@@ -8,7 +8,7 @@ from typer import Option
 
 from hf_mod.cli import options
 from hf_mod.cli.tables import say, show_json
-from hf_mod.progress import note
+from hf_mod.terminal.progress import note
 
 PROMPT_END = 300  # characters of a prompt that the terminal shows
 
@@ -33,7 +33,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Answer your prompts dense and routed, side by side, with the worst first."""
-    from hf_mod.compare._compare import compare, shown
+    from hf_mod.compare import compare, shown
 
     result = compare(
         model,

@@ -8,7 +8,7 @@ from hf_mod.cli import options
 from hf_mod.cli.allocator import reuse_freed_memory
 from hf_mod.cli.tables import say, show, show_json, show_quality
 from hf_mod.model.errors import MoDError
-from hf_mod.progress import note
+from hf_mod.terminal.progress import note
 
 PACKING_DEFAULT = "[default: joined; with a prompt budget, chats and replies are apart]"
 LOSS_ON_DEFAULT = "[default: all; with a prompt budget, answers]"
@@ -85,7 +85,7 @@ def _sweep(model: str, data: list[str], as_json: bool, given: dict[str, Any]) ->
 
 
 def _show_sweep(result: dict[str, Any]) -> None:
-    from hf_mod.sweep.choosing import label
+    from hf_mod.evaluation.intervals import label
 
     def ranged(figure: dict[str, float] | None, form: str) -> str:
         value, low, high = (f"{each:{form}}" for each in figure.values()) if figure else ("", "", "")

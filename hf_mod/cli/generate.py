@@ -3,7 +3,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from hf_mod.cli import options
-from hf_mod.progress import note
+from hf_mod.terminal.progress import note
 
 
 def command(

@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from hf_mod.escaping import inert
+from hf_mod.terminal.escaping import inert
 
 
 def say(line: str) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, BinaryIO
 import numpy as np
 
 from hf_mod.model.errors import MoDError
-from hf_mod.progress import note
+from hf_mod.terminal.progress import note
 
 from .documents import open_sources
 from .encode import Run, encode, prepended_bos, separator_ids

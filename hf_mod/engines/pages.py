@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hf_mod.model.batch import Tokens
-from hf_mod.model.cache import RaggedLayer
+from hf_mod.model.kv_cache import RaggedLayer
 
 
 class PagedLayer(RaggedLayer):

@@ -20,9 +20,9 @@ from hf_mod.model.engine import Request
 from hf_mod.model.families import Shape
 from hf_mod.model.flops import Unit
 from hf_mod.model.int8 import Int8Linear
+from hf_mod.model.layer_adapter import StockLayer
 from hf_mod.model.modules import is_stock, plain_weights
 from hf_mod.model.routers import Affine, Bypass, Predictor, Route
-from hf_mod.model.stock import StockLayer
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16
 ACTIVATIONS = {

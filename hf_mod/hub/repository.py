@@ -16,7 +16,7 @@ from hf_mod.hub.contents import stale_files
 from hf_mod.hub.failures import ERRORS, RATE_LIMIT, Failure, read_failure
 from hf_mod.model.errors import MoDError
 from hf_mod.model_cards.inheritance import CARD, read_card
-from hf_mod.progress import note
+from hf_mod.terminal.progress import note
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from hf_mod.hub.repository import Repository
 from hf_mod.model.errors import MoDError
 from hf_mod.model_cards.card import Card
 from hf_mod.model_cards.picture import PICTURE
-from hf_mod.progress import note
+from hf_mod.terminal.progress import note
 
 
 def push(

@@ -11,8 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .batch import Tokens
-from .cache import GrowingLayer, RaggedLayer
-from .stock import StockLayer
+from .kv_cache import GrowingLayer, RaggedLayer
+from .layer_adapter import StockLayer
 
 # cuDNN plans for tens of milliseconds at each new shape, and routing gives every layer its own number of queries.
 ANY_SHAPE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

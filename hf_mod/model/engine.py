@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from .batch import Batch
+from .budget_controller import Hold
 from .budgets import Setting
 from .flops import Unit
-from .holding import Hold
 from .prompts import Prompt
 from .report import Work
 from .selection import Decision

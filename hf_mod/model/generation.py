@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, StaticCache
 
-from .cache import prepare_cache
-from .choice import candidate
 from .configuration_mod import BUDGETS
+from .engine_registry import candidate
 from .errors import MoDError
+from .kv_cache import prepare_cache
 from .passes import prompt_budget_of
 from .prompts import rewind
 

@@ -12,17 +12,18 @@ from transformers.utils.deprecation import deprecate_kwarg
 
 from .batch import Batch
 from .budgets import BudgetTable, Setting, even_capacities, normal_threshold
-from .cache import prepare_cache
-from .choice import PLAIN, candidate, check_engine, choose, forget
 from .configuration_mod import BUDGETS, FORMAT_VERSION, MoDConfig
 from .decoding import LastSettings, NextTokens
 from .engine import Engine, Request
+from .engine_registry import PLAIN, candidate, check_engine, choose, forget
 from .errors import MoDError
 from .experts import warn_if_unadapted
 from .families import family_named
 from .flops import Costs, Unit
 from .generation import RoutedGenerationMixin
 from .int8 import Int8Linear, quantize_decoder
+from .kv_cache import prepare_cache
+from .layer_adapter import StockLayer
 from .losses import IGNORED, insist_on, next_token_labels
 from .modules import call, look_up, project
 from .outputs import MoDCausalLMOutput, MoDModelOutput
@@ -31,7 +32,6 @@ from .prompts import Prompt, fill_static, warn_harness
 from .pushing import PushingMixin
 from .routers import Affine, Route
 from .selection import Decision
-from .stock import StockLayer
 from .trace import Trace
 from .trainers import has_fused_head, with_routing_loss
 from .unrouted import stock_pass

@@ -7,13 +7,13 @@ from torch import Tensor
 from transformers import Cache
 
 from .batch import Batch
+from .budget_controller import Hold
 from .budgets import Setting
-from .cache import RaggedLayer, prepare_cache
-from .choice import choose
 from .engine import Engine, Request
+from .engine_registry import choose
 from .errors import MoDError
 from .flops import Unit
-from .holding import Hold
+from .kv_cache import RaggedLayer, prepare_cache
 from .losses import balancing_loss, budget_loss, membership_loss
 from .outputs import MoDModelOutput
 from .prompts import Prompt, note_prompt, routed_tokens

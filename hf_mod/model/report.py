@@ -10,9 +10,9 @@ from torch import Tensor
 
 from .batch import Batch
 from .flops import Costs, Unit
+from .layer_adapter import StockLayer
 from .prompts import Prompt
 from .selection import Decision
-from .stock import StockLayer
 
 
 class Work(NamedTuple):

@@ -9,12 +9,12 @@ from torch import Tensor
 from .attention import attend
 from .batch import Batch, Tokens
 from .budgets import Setting
-from .cache import GrowingLayer
 from .configuration_mod import MoDConfig
 from .experts import against_no_ops, mix_experts, pick_experts, share_with_no_ops
+from .kv_cache import GrowingLayer
+from .layer_adapter import StockLayer
 from .routers import Route
 from .selection import Decision, Group, Rule, decide_groups, split
-from .stock import StockLayer
 
 
 @dataclass

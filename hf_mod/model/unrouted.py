@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from transformers import Cache, StaticCache
 
-from .cache import RaggedLayer, prepare_cache
 from .engine import Request, Result
 from .errors import MoDError
+from .kv_cache import RaggedLayer, prepare_cache
 from .outputs import MoDModelOutput
-from .plain import PlainEngine
+from .torch_engine import PlainEngine
 
 _EXTRAS = "labels", "output_routing", "trace", "output_hidden_states", "output_attentions", "output_router_logits"
 

@@ -13,7 +13,7 @@ from transformers.cli.serving.utils import BaseHandler, prompt_length
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model.trace import Trace
-from hf_mod.realised import realised_budgets
+from hf_mod.runtime.realised import realised_budgets
 from hf_mod.serve.fields import ChatFields, CompletionFields, Fields
 from hf_mod.serve.sampling import Sampling, first_stop
 

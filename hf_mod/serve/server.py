@@ -10,8 +10,8 @@ from hf_mod.checkpoint.loading import routed_model
 from hf_mod.checkpoint.names import Name
 from hf_mod.checkpoint.text import load_tokenizer
 from hf_mod.model.errors import MoDError
-from hf_mod.progress import note
 from hf_mod.quantize import check_method, quantized
+from hf_mod.terminal.progress import note
 
 
 def serve(

@@ -9,8 +9,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from hf_mod import MoDError
-from hf_mod.convert import convert, workspace
-from hf_mod.convert.stream import Stream
+from hf_mod.calibration import workspace
+from hf_mod.calibration.stream import Stream
+from hf_mod.convert import convert
 from hf_mod.evaluate import evaluate
 
 IDS = tiny.token_ids(2, 100) % 94

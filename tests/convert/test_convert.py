@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_mod import MoDError, MoDForCausalLM
+from hf_mod.calibration.thresholds import cuts
 from hf_mod.checkpoint import writing
 from hf_mod.convert import convert, output
-from hf_mod.convert.thresholds import cuts
 from hf_mod.evaluate import evaluate
 
 IDS = tiny.token_ids(2, 40)

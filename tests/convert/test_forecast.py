@@ -9,9 +9,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import LlamaConfig
 
-from hf_mod import progress
-from hf_mod.convert import convert, forecast, sampling
-from hf_mod.convert.workspace import Workspace
+from hf_mod.calibration import forecast, sampling
+from hf_mod.calibration.workspace import Workspace
+from hf_mod.convert import convert
+from hf_mod.terminal import progress
 
 EXPECT = r"Expect about ([\d.]+) .B of memory, ([\d.]+) .B of disk \(.* for the result\), and [\d.]+ (s|min|h)\."
 

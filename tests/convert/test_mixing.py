@@ -11,11 +11,11 @@ import tiny
 import torch
 
 from hf_mod import MoDError
-from hf_mod.convert.mixing import UserSamples, mixed_samples, varied_samples
-from hf_mod.convert.varied import facts, library, passages, windows
-from hf_mod.convert.varied.author import KINDS
-from hf_mod.convert.varied.passages import LONGEST_REPEAT, Opening, continuations
-from hf_mod.convert.varied.problems import problem
+from hf_mod.calibration.mixing import UserSamples, mixed_samples, varied_samples
+from hf_mod.calibration.synthetic import facts, library, passages, windows
+from hf_mod.calibration.synthetic.author import KINDS
+from hf_mod.calibration.synthetic.passages import LONGEST_REPEAT, Opening, continuations
+from hf_mod.calibration.synthetic.problems import problem
 from hf_mod.data import Tokens, load_tokens
 
 TOKENIZER = tiny.tokenizer()

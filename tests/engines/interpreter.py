@@ -12,7 +12,7 @@ import numpy as np
 
 from hf_mod.engines.cuda.check import Verdict
 from hf_mod.engines.cuda.engine import CudaEngine
-from hf_mod.model import choice
+from hf_mod.model import engine_registry
 
 
 class Interpreted(CudaEngine):
@@ -71,6 +71,6 @@ def interpreted(trials=False):
         mock.patch("hf_mod.engines.cuda.step_attention.PROGRAMS", 4),  # it runs them one by one
         mock.patch.object(JITFunction, "run", launch),
         mock.patch.object(JITFunction, "__call__", call),
-        mock.patch.dict(choice._registered, {"cuda": Interpreted(trials)}, clear=True),
+        mock.patch.dict(engine_registry._registered, {"cuda": Interpreted(trials)}, clear=True),
     ):
         yield

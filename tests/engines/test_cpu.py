@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import hf_mod
 from hf_mod import MoDError
-from hf_mod.engines.cpu import launch, running
+from hf_mod.engines.cpu import forward, launch
 from hf_mod.engines.plan import Matrix
 from hf_mod.model.trace import Trace
 
@@ -136,7 +136,7 @@ def test_an_interrupted_pass_leaves_the_cache_as_it_was(preset, monkeypatch):
     model, ids = tiny.routed(preset=preset), tiny.token_ids(1, 100)
     cache, turns = model(ids[:, :10]).cache, iter(range(3))
     with monkeypatch.context() as patch, pytest.raises(StopIteration):  # noqa: PT012
-        patch.setattr(running, "launch", lambda *arguments: (next(turns), launch.launch(*arguments)))
+        patch.setattr(forward, "launch", lambda *arguments: (next(turns), launch.launch(*arguments)))
         model(ids[:, 10:], cache=cache)
     torch.testing.assert_close(model(ids[:, 10:], cache=cache).logits, model(ids).logits[:, 10:], atol=1e-4, rtol=1e-4)
     cache.layers[2].crop(-50)
@@ -250,7 +250,7 @@ def test_another_process_and_its_fork_give_the_same_bits_from_the_cached_code():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_every_half_precision_number_is_widened_exactly(dtype):
     weights = torch.from_numpy(np.arange(1 << 16).astype(np.uint16)).view(dtype)[:, None]
-    ours = running.product(Matrix(weights, None, 0, len(weights)), torch.ones(1, 1))
+    ours = forward.product(Matrix(weights, None, 0, len(weights)), torch.ones(1, 1))
     torch.testing.assert_close(ours, weights.float().T, atol=0, rtol=0, equal_nan=True)
 
 
@@ -259,7 +259,7 @@ ELSEWHERE = """
 import numba.core.caching, torch
 def refuse(self): raise OSError("read-only")
 numba.core.caching.InTreeCacheLocator.ensure_cache_path = refuse
-from hf_mod.engines.cpu import running
+from hf_mod.engines.cpu import forward
 from hf_mod.engines.cpu.kernels import tiles
 from hf_mod.engines.plan import Matrix
 assert tiles.LANES == 4
@@ -268,7 +268,7 @@ weight = torch.randn(101, 70).half()
 weight[0, :3] = torch.tensor([6e-8, -6e-5, 65504])
 for rows in (1, 7, 50):
     x = torch.randn(rows, 70)
-    ours = running.product(Matrix(weight, None, 0, 101), x)
+    ours = forward.product(Matrix(weight, None, 0, 101), x)
     torch.testing.assert_close(ours, x @ weight.float().T, atol=1e-4, rtol=1e-5)
 """
 

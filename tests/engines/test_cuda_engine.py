@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from hf_mod import MoDError
 from hf_mod.engines.cuda import check, engine
-from hf_mod.model import choice
+from hf_mod.model import engine_registry
 from hf_mod.model.trace import Trace
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -194,7 +194,7 @@ def test_one_unit_by_itself(target):
 def test_auto_falls_back_and_says_why(target, monkeypatch):
     from hf_mod.engines.cuda.prefill import Prefill
 
-    monkeypatch.setattr(choice._registered["cuda"], "trials", True, raising=False)
+    monkeypatch.setattr(engine_registry._registered["cuda"], "trials", True, raising=False)
     monkeypatch.setattr(check, "TIMINGS", 1)
     monkeypatch.setattr(check, "LENGTH", 16)
     ids, run = tokens(target, 1, 4), Prefill.run

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from hf_mod.data.samples import Samples
 from hf_mod.finetune import objective
 from hf_mod.finetune.batches import Totals
+from hf_mod.finetune.budget_controller import Steering
 from hf_mod.finetune.settings import resolve
-from hf_mod.finetune.steering import Steering
 from hf_mod.finetune.student import Student
 
 IDS, POSITIONS = tiny.token_ids(3, 100), torch.arange(100).expand(3, -1)

@@ -143,7 +143,7 @@ def test_a_run_resumes_without_the_engine_that_it_started_on(converted, text, un
         Witness(patch)
         with pytest.raises(KeyboardInterrupt):
             finetune(converted, tmp_path / "out", data=text, engine="cpu", **SHORT)
-        patch.setattr("hf_mod.model.choice._registered", {})
+        patch.setattr("hf_mod.model.engine_registry._registered", {})
         finetune(converted, tmp_path / "out", resume=True)
     same_curve(tmp_path / "out", unbroken)
 

@@ -8,8 +8,8 @@ from torch._dynamo.testing import CompileCounter
 from transformers import CompileConfig, StaticCache
 
 from hf_mod import MoDError
-from hf_mod.model.cache import prepare_cache
-from hf_mod.model.choice import PLAIN
+from hf_mod.model.engine_registry import PLAIN
+from hf_mod.model.kv_cache import prepare_cache
 from hf_mod.model.passes import make_request
 from hf_mod.model.unrouted import backbone_can_run, run_backbone
 

@@ -11,10 +11,10 @@ from transformers import AutoConfig
 
 from hf_mod.checkpoint.recipe import Step, write_steps
 from hf_mod.data.samples import Samples
+from hf_mod.evaluation.scoring import measure
 from hf_mod.model.flops import Costs
 from hf_mod.model_cards import record_evaluation, write_card
 from hf_mod.model_cards.picture import capacities
-from hf_mod.scoring import measure
 
 ALONE = {"budget": 1.0, "budgets": [1.0]}
 

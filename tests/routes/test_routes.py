@@ -13,9 +13,9 @@ from transformers import PreTrainedTokenizerFast
 
 from hf_mod import MoDError
 from hf_mod.convert import convert
-from hf_mod.escaping import inert
-from hf_mod.model.cache import cache_bytes
+from hf_mod.model.kv_cache import cache_bytes
 from hf_mod.routes import routes
+from hf_mod.terminal.escaping import inert
 
 TEXT = "In 1779, the leaf ran photosynthesis."
 

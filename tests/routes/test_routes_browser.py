@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 
-from hf_mod.model.cache import cache_bytes
+from hf_mod.model.kv_cache import cache_bytes
 from hf_mod.routes import routes
 
 TEXT = "In 1779, the leaf ran photosynthesis."

@@ -8,7 +8,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from hf_mod import MoDError
 from hf_mod.batching import passes
 from hf_mod.model.trace import Trace
-from hf_mod.realised import realised_budgets
+from hf_mod.runtime.realised import realised_budgets
 
 LENGTHS, NEW = (70, 3, 41, 1, 23, 100), 12
 PROMPTS = [tiny.token_ids(1, length, length)[0].tolist() for length in LENGTHS]

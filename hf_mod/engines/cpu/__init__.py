@@ -1,6 +1,6 @@
 """The compiled CPU engine. Numba is imported only when a pass first runs on it."""
 
 from hf_mod.engines.cpu.engine import CpuEngine
-from hf_mod.model.choice import register
+from hf_mod.model.engine_registry import register
 
 register(CpuEngine())

@@ -29,9 +29,9 @@ class CpuEngine:
         return plan.derived["cpu refusal"]
 
     def run(self, decoder: Any, request: Request) -> Result:
-        from hf_mod.engines.cpu import running
+        from hf_mod.engines.cpu import forward
 
-        return running.run(decoder, plans.checked_plan(decoder), request)
+        return forward.run(decoder, plans.checked_plan(decoder), request)
 
     def product(self, module: nn.Module, x: Tensor) -> Tensor | None:
         if not x.is_cpu or x.dtype not in plans.FLOATS or plans.interception(x.device):
@@ -42,9 +42,9 @@ class CpuEngine:
             return None
         if type(matrix.weight) is not Tensor or not matrix.weight.is_cpu or matrix.inputs != x.shape[1]:
             return None
-        from hf_mod.engines.cpu import running
+        from hf_mod.engines.cpu import forward
 
-        return running.product(matrix, x)
+        return forward.product(matrix, x)
 
     def forget(self, decoder: Any) -> None:
         plans.forget(decoder)

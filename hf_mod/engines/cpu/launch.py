@@ -15,7 +15,7 @@ import torch
 from hf_mod.engines.cpu.engine import IMPORTED_BY
 from hf_mod.engines.cpu.kernels.native import compiled
 from hf_mod.engines.cpu.kernels.records import JOB, LINE, MOST_JOBS, TEAM
-from hf_mod.engines.cpu.kernels.team import join
+from hf_mod.engines.cpu.kernels.thread_pool import join
 
 OMP_PAUSE_SOFT = 1
 _SYSTEM = ctypes.windll.kernel32 if sys.platform == "win32" else ctypes.CDLL(None)  # type: ignore[attr-defined]

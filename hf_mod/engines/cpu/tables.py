@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_mod.engines.cpu.kernels import attention, products, records, stream, units
+from hf_mod.engines.cpu.kernels import attention, gemm, records, stream, units
 from hf_mod.engines.cpu.kernels.native import compiled
 from hf_mod.engines.plan import Attention, Matrix, Mlp, Norm, Plan, Routing
 
@@ -47,7 +47,7 @@ def matrix_record(matrix: Matrix | None) -> Any:
         return None
     weight = matrix.weight
     by_input = matrix.is_int8 or weight.stride(1) != 1
-    kernel = compiled(products.by_input if by_input else products.by_output, FORMS[weight.dtype])
+    kernel = compiled(gemm.by_input if by_input else gemm.by_output, FORMS[weight.dtype])
     sizes = weight.stride(int(by_input)), matrix.first, matrix.outputs, matrix.inputs
     return kernel, weight.data_ptr(), *sizes, by_input, _vector(matrix.bias)
 
@@ -101,7 +101,7 @@ class Tables:
         self.inner_width = max(shape.mlp_width, max(shape.heads, 2 * shape.kv_heads) * shape.head_dim, *ranks)
         queries = max(records.TASK_QUERIES, shape.heads // shape.kv_heads)
         attending = queries * (records.TASK_KEYS + 2 * shape.head_dim + 2) + 3 * records.TASK_KEYS * shape.head_dim
-        self.scratch_floats = max(products.SCRATCH_FLOATS, attending, 4 * shape.width + 4)
+        self.scratch_floats = max(gemm.SCRATCH_FLOATS, attending, 4 * shape.width + 4)
 
     def _hold(self, rows: list[Any], dtype: np.dtype) -> list[int]:
         self._arrays.append(array := np.array(rows, dtype))

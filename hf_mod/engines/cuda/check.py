@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hf_mod.model.cache import prepare_cache
-from hf_mod.model.choice import PLAIN
 from hf_mod.model.engine import Request, Result
+from hf_mod.model.engine_registry import PLAIN
 from hf_mod.model.flops import Unit
+from hf_mod.model.kv_cache import prepare_cache
 
 # Of the last hidden states and of the scores, relative to their size.
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.03, torch.bfloat16: 0.15}

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from hf_mod.engines.cuda.gemm import bypass, feed_forward, linear
 from hf_mod.engines.cuda.prefill_attention import PrefillAttention
-from hf_mod.engines.cuda.products import bypass, feed_forward, linear
 from hf_mod.engines.cuda.routes import BYPASS, NO_UPDATE, PROMPT_BYPASS, RUNS, Routes
 from hf_mod.engines.cuda.sorting import Sorted
 from hf_mod.engines.cuda.stream import Scoring, Stream, Update

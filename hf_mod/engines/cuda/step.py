@@ -8,12 +8,12 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from hf_mod.engines.cuda.gemm import bypass, feed_forward, linear
+from hf_mod.engines.cuda.gemv import MOST_TOKENS, Product, vectors
 from hf_mod.engines.cuda.launching import can_overlap
-from hf_mod.engines.cuda.products import bypass, feed_forward, linear
 from hf_mod.engines.cuda.routes import BYPASS, Routes
 from hf_mod.engines.cuda.step_attention import StepAttention
 from hf_mod.engines.cuda.stream import Scoring, Stream, Update
-from hf_mod.engines.cuda.vectors import MOST_TOKENS, Product, vectors
 from hf_mod.engines.plan import Attention, Matrix, Mlp, Plan
 from hf_mod.model.engine import Request, Result
 from hf_mod.model.flops import Unit

@@ -5,6 +5,7 @@ from typing import Any
 from numba import float32 as f32
 
 from hf_mod.engines.cpu.kernels.functions import copy, exp, fill, larger, normalise, read_norm, rotate, tanh
+from hf_mod.engines.cpu.kernels.gemm import dots, dots_in_bulk, sums
 from hf_mod.engines.cpu.kernels.native import (
     attention_at,
     floats,
@@ -17,7 +18,6 @@ from hf_mod.engines.cpu.kernels.native import (
     shifted,
     unit_at,
 )
-from hf_mod.engines.cpu.kernels.products import dots, dots_in_bulk, sums
 from hf_mod.engines.cpu.kernels.records import PAGED, TASK_KEYS, TASK_QUERIES
 
 HIDDEN = -3e38  # the score of a key that a query cannot see

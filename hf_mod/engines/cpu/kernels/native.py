@@ -17,8 +17,8 @@ from numba.core.registry import cpu_target
 from numba.extending import register_jitable
 
 from hf_mod.engines.cpu.kernels import records
-from hf_mod.model import holding
-from hf_mod.progress import note
+from hf_mod.model import budget_controller
+from hf_mod.terminal.progress import note
 
 TRIPLE, _, FEATURES = cpu_target.target_context.codegen().magic_tuple()
 I32, I64, FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
@@ -165,7 +165,7 @@ _announcer, _compiling = _Announcer(), threading.Lock()
 
 @cache
 def _source_digest() -> str:
-    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(holding.__file__)]
+    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(budget_controller.__file__)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 

@@ -6,7 +6,7 @@ from numba import float32 as f32
 
 from hf_mod.engines.cpu.kernels.native import account_at, doubles, flags, floats, integers, jit
 from hf_mod.engines.cpu.kernels.records import ACCOUNT, HOLD, THRESHOLD, TOP_K
-from hf_mod.model.holding import Terms, spend
+from hf_mod.model.budget_controller import Terms, spend
 
 _ACCOUNT_BYTES = ACCOUNT.itemsize
 jit(spend)

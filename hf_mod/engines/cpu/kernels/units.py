@@ -5,6 +5,7 @@ from typing import Any
 
 from hf_mod.engines.cpu.kernels.attention import assign_entries, cut_blocks, index_keys
 from hf_mod.engines.cpu.kernels.functions import sigmoid
+from hf_mod.engines.cpu.kernels.gemm import plan_product
 from hf_mod.engines.cpu.kernels.native import (
     address_of,
     attention_at,
@@ -20,10 +21,9 @@ from hf_mod.engines.cpu.kernels.native import (
     team_at,
     unit_at,
 )
-from hf_mod.engines.cpu.kernels.products import plan_product
 from hf_mod.engines.cpu.kernels.records import NO_GATE, PAGED, SIGMOID, TOKENS_AT_ONCE, UNIT
 from hf_mod.engines.cpu.kernels.selection import decide, sort_tokens
-from hf_mod.engines.cpu.kernels.team import job_of, run_jobs
+from hf_mod.engines.cpu.kernels.thread_pool import job_of, run_jobs
 
 TASK_TOKENS = 16
 _UNIT_BYTES = UNIT.itemsize

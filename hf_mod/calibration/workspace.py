@@ -1,0 +1,113 @@
+"""Where calibration keeps its tensors, and how far it has come, so that an interrupted one goes on from there."""
+
+import json
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from hf_mod.model.errors import MoDError
+from hf_mod.terminal.progress import note, progress
+
+T = TypeVar("T")
+
+SAVE_EVERY = 30  # seconds
+_OWNER = "owner"
+
+
+class Workspace:
+    """Named sets of tensors, each in a file that is there whole or not at all."""
+
+    def __init__(self, folder: Path, resumable: bool = False) -> None:
+        self.folder, self.resumable = folder, resumable
+        self.worth_keeping = False  # whether so much is done that starting again would be a loss
+        self._progress_saved = time.monotonic()
+
+    def __contains__(self, key: str) -> bool:
+        return self._file(key).exists()
+
+    def _file(self, key: str) -> Path:
+        return self.folder / f"{key}.safetensors"
+
+    def save(self, key: str, tensors: Mapping[str, Tensor], facts: Any = None) -> None:
+        partial = self._file("partial")
+        try:
+            save_file({name: t.contiguous() for name, t in tensors.items()}, partial, {"facts": json.dumps(facts)})
+        except SafetensorError as error:
+            raise OSError(f"Calibration could not write to {self.folder}: {error}") from error
+        partial.replace(self._file(key))
+
+    def load(self, key: str, device: torch.device | str = "cpu") -> tuple[dict[str, Tensor], Any]:
+        try:
+            with safe_open(self._file(key), "pt") as file:
+                names, facts = file.keys(), json.loads(file.metadata()["facts"])
+                return {name: file.get_tensor(name).to(device, copy=True) for name in names}, facts
+        except (SafetensorError, FileNotFoundError) as error:
+            raise MoDError(f"{self._file(key)} is damaged. Run the same command again to start afresh.") from error
+
+    def claim(self, owner: Any) -> None:
+        """Keep what is here only if it was left by the same work, which `owner` describes."""
+        if _OWNER in self:
+            if self.load(_OWNER)[1] == json.loads(json.dumps(owner)):
+                self.worth_keeping = True
+                note(f"Going on from the interrupted calibration in {self.folder}.")
+                return
+            note(f"{self.folder} was left by a calibration with other settings, so this one starts afresh.")
+            for file in set(self.folder.glob("*.safetensors")) - {self._file(_OWNER)}:
+                file.unlink()
+        self.save(_OWNER, {}, owner)
+
+    def steps(self, key: str, description: str, items: Sequence[T], state: Mapping[str, Tensor]) -> Iterator[T]:
+        """The items that are still to do. `state` has all that one leaves for the next, and is restored in place."""
+        start = 0
+        if key in self:
+            saved, start = self.load(key)
+            for name, tensor in state.items():
+                tensor.copy_(saved.pop(name))
+        with progress(description, len(items), start < len(items), start) as advance:
+            for done, item in enumerate(items[start:], start + 1):
+                yield item
+                due = time.monotonic() - self._progress_saved >= SAVE_EVERY
+                if self.resumable and (due or done == len(items)):
+                    self.save(key, state, done)
+                    if due:
+                        self.worth_keeping, self._progress_saved = True, time.monotonic()
+                advance()
+
+
+@contextmanager
+def temporary(parent: Path | None) -> Iterator[Workspace]:
+    with tempfile.TemporaryDirectory(dir=parent, prefix="calibration-") as folder:
+        yield Workspace(Path(folder))
+
+
+def folder_beside(out: Path) -> Path:
+    return out.with_name(f"{out.name}.calibration")
+
+
+@contextmanager
+def beside(out: Path) -> Iterator[Workspace]:
+    """For the conversion that is staging `out`. It outlasts an interruption if it holds work that is worth keeping."""
+    work, keep = Workspace(folder_beside(out), resumable=True), False
+    folder = work.folder
+    if os.path.lexists(folder) and _OWNER not in work and (not folder.is_dir() or any(folder.iterdir())):
+        raise MoDError(f"{folder} is in the way: conversion keeps its progress there. Move it, or choose another name.")
+    folder.mkdir(exist_ok=True)
+    try:
+        yield work
+    except BaseException as error:
+        if keep := work.worth_keeping and not isinstance(error, MoDError):
+            note(f"The calibration so far is in {folder}. Run the same command to go on, or remove that folder.")
+        raise
+    finally:
+        if not keep:
+            shutil.rmtree(folder, ignore_errors=True)

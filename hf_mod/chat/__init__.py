@@ -1,0 +1,1 @@
+"""From text or messages to an answer: what `generate`, `chat`, `compare` and the server share."""

@@ -1,0 +1,1 @@
+"""Reading the dense model that a routed one is made from."""

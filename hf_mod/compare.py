@@ -1,0 +1,166 @@
+"""`compare`: read the prompts, answer each twice, and put the worst first."""
+
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from hf_mod.chat.answering import Decoding, opening, uses_template
+from hf_mod.checkpoint.arguments import check_count
+from hf_mod.checkpoint.configs import routed_config
+from hf_mod.checkpoint.loading import dense_model, routed_model
+from hf_mod.checkpoint.names import Name, public_name
+from hf_mod.checkpoint.original import find_dense
+from hf_mod.checkpoint.text import load_tokenizer
+from hf_mod.checkpoint.views import without_routing
+from hf_mod.data import Data, describe_data
+from hf_mod.data.columns import listed
+from hf_mod.data.prompts import Prompt, read_prompts
+from hf_mod.evaluation.marking import differences, is_right
+from hf_mod.model.errors import MoDError
+from hf_mod.model.modeling_mod import MoDForCausalLM
+from hf_mod.model.trace import Trace
+from hf_mod.quantize import check_method, quantized
+from hf_mod.runtime.realised import realised_budgets, spending
+from hf_mod.terminal.escaping import inert
+from hf_mod.terminal.progress import note, track
+from hf_mod.visualization.pages import check_page, write_page
+
+
+def compare(
+    model: Name | MoDForCausalLM,
+    data: Data,
+    *,
+    out: Name | None = None,
+    column: str | None = None,
+    system: str | None = None,
+    budget: float | None = None,
+    prompt_budget: float | None = None,
+    hold_budget: bool | None = None,
+    reference: Name | None = None,
+    limit: int = 100,
+    max_new_tokens: int = 64,
+    chat: bool | None = None,
+    tokenizer: Any = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    quantize: str | None = None,
+    engine: str | None = None,
+) -> dict[str, Any]:
+    """Answer the first `limit` prompts greedily, dense and routed. `out` is a new file for a self-contained page.
+
+    Returns the counts, and the "answers" with the worst first: those that only the dense model gets right, and then
+    the least alike. `system` is for prompts that have no system message. The dense side is as in `evaluate`.
+    """
+    check_count("--limit", limit)
+    check_method(quantize)
+    decoding, config = Decoding(max_new_tokens), routed_config(model, budget, None, prompt_budget)
+    if out is not None:
+        check_page(Path(out))
+    found = find_dense(model.name_or_path or None if isinstance(model, MoDForCausalLM) else model, config, reference)
+    if found is None and config.from_scratch:
+        raise MoDError("A model that was trained from scratch has no dense original. Name one with --reference.")
+    tokenizer, prompts = load_tokenizer(model, tokenizer), _read(data, column, system, limit)
+    chat = uses_template(tokenizer, chat)
+    encoded = [_encode(prompt, chat, decoding, tokenizer, config) for prompt in prompts]
+
+    routed = routed_model(model, budget, device, dtype, hold_budget, None, engine, prompt_budget)
+    dense = without_routing(routed) if found is None else dense_model(found, routed, own_budget=reference is not None)
+    routed = routed if quantize is None else quantized(routed, quantize)
+    answers, reports = list[dict[str, Any]](), []
+    for prompt, ids in track(list(zip(prompts, encoded, strict=True)), "Answering"):
+        trace = Trace()
+        both = decoding.write(dense, tokenizer, ids), decoding.write(routed, tokenizer, ids, trace=trace)
+        texts = (tokenizer.decode(new, skip_special_tokens=True) for new in both)
+        answers.append(_answer(len(answers) + 1, prompt, *texts) | {"prompt_tokens": ids.shape[1]})
+        reports += [spending(report) for report in trace.reports()]
+    answers.sort(key=lambda each: (not each["dense_right"] or each["routed_right"], each["likeness"]))
+    result = {
+        "model": public_name(routed.name_or_path) if routed.name_or_path else config.text_config.model_type,
+        "data": describe_data(data),
+        "budget": routed.config.target_budget(routed.config.budget),
+        "prompt_budget": routed.config.prompt_budget,
+        **realised_budgets(reports),
+        "prompts": len(answers),
+        "identical": sum(each["dense"] == each["routed"] for each in answers),
+        "with_references": sum(bool(each["references"]) for each in answers),
+        **{name: sum(bool(each[name]) for each in answers) for name in ("dense_right", "routed_right")},
+        "answers": answers,
+    }
+    if result["prompt_budget"] not in (None, 1) and result["realised_prompt_budget"] is None:
+        note(
+            f"No prompt is longer than the {config.prompt_tail} tokens that run as its answer does, so none was routed."
+        )
+    if out is not None:
+        write_page("compare", shown(result), Path(out))
+    return result
+
+
+def _read(data: Data, column: str | None, system: str | None, limit: int) -> list[Prompt]:
+    prompts = list(islice(read_prompts(data, column), limit + 1))
+    if not prompts:
+        raise MoDError(f"{describe_data(data)} holds no prompt: it is empty or blank. Give other data.")
+    if len(prompts) > limit:
+        note(f"There are more prompts than the first {limit}, which are used. --limit takes more.")
+    if unread := dict.fromkeys(name for prompt in prompts[:limit] for name in prompt.unread):
+        note(f"These columns are left out of the prompts: {listed(unread)}. --column chooses others.")
+    return [
+        each if each.messages[0]["role"] == "system" else each._replace(messages=opening(system) + each.messages)
+        for each in prompts[:limit]
+    ]
+
+
+def _encode(prompt: Prompt, chat: bool, decoding: Decoding, tokenizer: Any, config: Any) -> Tensor:
+    text = "\n\n".join(message["content"] for message in prompt.messages)
+    try:
+        return decoding.encode(prompt.messages if chat else text, tokenizer, config)
+    except MoDError as error:
+        raise MoDError(f"{prompt.where}: {error}") from None
+
+
+def _answer(number: int, prompt: Prompt, dense: str, routed: str) -> dict[str, Any]:
+    def right(text: str) -> bool | None:
+        return any(is_right(text, each) for each in prompt.references) if prompt.references else None
+
+    return {
+        "number": number,
+        "messages": [{"role": each["role"], "content": each["content"]} for each in prompt.messages],
+        **{"dense": dense, "routed": routed, "likeness": differences(dense, routed)[2]},
+        **{"references": prompt.references, "dense_right": right(dense), "routed_right": right(routed)},
+    }
+
+
+def shown(result: dict[str, Any]) -> dict[str, Any]:
+    """A result of `compare` for a reader: each text is safe to show, and the answers are in marked pieces."""
+    setting = (
+        f"budget {result['budget']:g} (realised {result['realised_answer_budget'] or result['realised_budget']:.3f})"
+    )
+    if result["realised_prompt_budget"] is not None:
+        prompts = f"prompt budget {result['prompt_budget']:g} (realised {result['realised_prompt_budget']:.3f})"
+        setting = prompts if result["budget"] == 1 else f"{prompts} and {setting}"
+    counts = [f"{result['identical']} of {result['prompts']} answers are identical."]
+    if result["with_references"]:
+        right = "Of {with_references} with a reference, dense gets {dense_right} right, and routed {routed_right}."
+        counts.append(right.format(**result))
+    return {
+        "title": inert(f"{result['model']} on {result['data']}"),
+        "setting": f"Greedy answers at {setting}, with the worst first.",
+        "counts": counts,
+        "answers": list(map(_shown_answer, result["answers"])),
+    }
+
+
+def _shown_answer(answer: dict[str, Any]) -> dict[str, Any]:
+    verdicts = {None: "", True: ": right", False: ": wrong"}
+    sides = zip(("dense", "routed"), differences(answer["dense"], answer["routed"]), strict=False)
+    same, lost = answer["dense"] == answer["routed"], bool(answer["dense_right"] and not answer["routed_right"])
+    return {
+        "number": answer["number"],
+        "identical": same,
+        "lost": lost,
+        "label": "identical" if same else "only dense is right" if lost else f"{answer['likeness']:.0%} alike",
+        "messages": [(inert(each["role"]), inert(each["content"], keep="\n\t")) for each in answer["messages"]],
+        "references": inert(" | ".join(answer["references"]), keep="\n\t"),
+        "sides": [(name.capitalize() + verdicts[answer[f"{name}_right"]], pieces) for name, pieces in sides],
+    }

@@ -1,0 +1,1 @@
+"""Scoring, timing and marking: what `eval`, `sweep`, `compare` and `bench` share."""
