@@ -144,7 +144,7 @@ def train_control(model: MoDForCausalLM, tokenizer: Any, text: Path, **options: 
         batches = Batches(examples, settings.eval_windows, settings.seed, settings.prompts, varied, MIX)
         student = Student(model, None, settings)
         loop = Loop(student, batches, settings, processes)
-        loop.steering.moves.requires_grad_(False)
+        loop.controller.moves.requires_grad_(False)
         if not loop.run(Metrics(Path(folder, "metrics.jsonl"), processes, settings, 0), lambda: None):
             raise KeyboardInterrupt
     student.learning(False)

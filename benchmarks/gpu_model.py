@@ -74,7 +74,7 @@ def _calibrate(decoder: Any, capacities: list[float], prompt: bool) -> None:
     x, decoder.engine = decoder.embed(batch), "torch"
     tokens = torch.ones_like(batch.first) if prompt else None
     for column, (unit, capacity) in enumerate(zip(decoder.costs.units, capacities, strict=True)):
-        z = decoder.stock_layers()[unit.layer].normalise(x)
+        z = decoder.layer_adapters()[unit.layer].normalise(x)
         threshold = float(routes[unit.name].router(z).quantile(1 - capacity))
         table.capacities[0, column], table.thresholds[0, column] = capacity, threshold
         x = decoder.run_unit(unit, x, batch, Setting(capacity, threshold), tokens)[0]

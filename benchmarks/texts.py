@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from results import Results
 
-from hf_mod.calibration.synthetic.python_code import source_files
+from hf_mod.calibration.synthetic.library import source_files
 from hf_mod.data import load_tokens
 from hf_mod.data.samples import Samples, prompt_length
 

@@ -81,7 +81,7 @@ def convert(
             progress in `OUT.calibration`, and the same call goes on from there.
         subfolder: The folder inside the source that holds the model.
         source_revision: The branch, tag or commit of a source on the Hub.
-        data: Text to calibrate on. With None, only varied text is used, which is made without a network.
+        data: Text to calibrate on. With None, only synthetic text is used, which is made without a network.
         column: The column of `data` that holds the text.
         budget: Decoder FLOPs as a share of the dense decoder's. 0.75 by default, or 1.0 beside a `prompt_budget`.
         prompt_budget: The same for a prompt's tokens, which get routers of their own.
@@ -92,7 +92,7 @@ def convert(
         calibrate: With False, only copy the weights. The result runs at budget 1.0 until it is fine-tuned.
         tokens: How many tokens to calibrate on. The default grows with the model's width.
         length: The tokens in a window of that text. 512 by default.
-        mix: The share of varied text in it. 0.6 by default.
+        mix: The share of synthetic text in it. 0.6 by default.
         tokenizer: In place of the source's own.
         device: Where to calibrate. An accelerator by default, if there is one.
         dtype: What to calibrate in. It does not affect the saved weights.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hf_mod.checkpoint.recipe import Step, record
 from hf_mod.checkpoint.source.model import Source
-from hf_mod.checkpoint.source.model_location import Place
+from hf_mod.checkpoint.source.model_location import ModelLocation
 from hf_mod.checkpoint.source.parity import check_written
 from hf_mod.checkpoint.stored import abridged
 from hf_mod.checkpoint.wrapping import attach_routing
@@ -35,7 +35,11 @@ class Output(NamedTuple):
         dense.generation_config = source.generation_config
         model = attach_routing(dense, self.config)
         model.load_state_dict(self.routing, strict=False)
-        model._conversion = self.step, source.place.root, self.tokenizer  # what `push_to_hub` would read from a folder
+        model._conversion = (
+            self.step,
+            source.location.root,
+            self.tokenizer,
+        )  # what `push_to_hub` would read from a folder
         return model.requires_grad_(True)
 
     def write(self, folder: Path, name: str, started: float) -> None:
@@ -50,23 +54,23 @@ class Output(NamedTuple):
         else:
             self.tokenizer.save_pretrained(folder)
         step.origin = {}
-        for place in source.places:
-            step.origin = self._inherit(place, folder) | step.origin
+        for location in source.locations:
+            step.origin = self._inherit(location, folder) | step.origin
         step.seconds = time.monotonic() - started
         record(folder, step, parent=None)
         write_card(folder, name)
 
-    def _inherit(self, place: Place, folder: Path) -> dict[str, Any]:
+    def _inherit(self, location: ModelLocation, folder: Path) -> dict[str, Any]:
         """Copy its licence files, and name the files that are not taken over. Returns the metadata for the card."""
-        source, parent = self.source, Parent(place.root, revision=place.revision)
-        if place.is_local and place.subfolder:
-            Parent(place.name).copy_licences(folder)
+        source, parent = self.source, Parent(location.root, revision=location.revision)
+        if location.is_local and location.subfolder:
+            Parent(location.name).copy_licences(folder)
         parent.copy_licences(folder)
         card = read_card(parent.file(CARD))
         if re.match(r"\s*---\s*\n\s*[^-\s]", card) and not split_card(card)[0]:
             source.remark(f"The metadata in the source's {CARD} is damaged, so the new card lacks its licence.")
         from_files = source.model is None or source.adapter is not None
         copied = {name for name in LICENCES if (folder / name).exists()}
-        if from_files and (unused := place.unused() - {CARD, "config.json"} - copied):
+        if from_files and (unused := location.unused() - {CARD, "config.json"} - copied):
             source.remark(f"Files that are not taken over: {abridged(unused)}.")
         return parent.metadata()

@@ -64,7 +64,7 @@ class Batches:
         return samples, Totals(samples.tokens, int(samples.scored.sum()))
 
     def spread(self, count: int, prompts: bool, mixed: bool = False) -> Samples:
-        """`count` windows or fewer, spread over the training text. If `mixed`, the varied text has its share."""
+        """`count` windows or fewer, spread over the training text. If `mixed`, the synthetic text has its share."""
         mix = self.mix if mixed else 0
         own = spaced(self.used, math.ceil(round((1 - mix) * count, 6)))
         windows = [self._own(index, prompts, at if mixed else 0) for at, index in enumerate(own)]

@@ -84,7 +84,7 @@ def _changes(before: Figures, after: Figures) -> str:
     return f"{kl}perplexity {before['perplexity']:.2f} to {after['perplexity']:.2f}"
 
 
-class Keeper:
+class BestCheckpoint:
     """The starting weights and the best so far wait on disk, in the run's folder."""
 
     def __init__(self, loop: Loop, folder: RunFolder, before: Figures) -> None:
@@ -93,10 +93,10 @@ class Keeper:
         self.selects = loop.settings.keep == "best"
         self.start = Weights(0, before)
         loop.trend.note_held_out({"loss": math.log(before["perplexity"])} | before)
-        self.best = Weights(**facts) if (facts := folder.kept_facts(BEST)) else self.start
+        self.best = Weights(**metadata) if (metadata := folder.kept_metadata(BEST)) else self.start
 
     def note_start(self) -> None:
-        if self.selects and not self.loop.processes.from_main(lambda: self.folder.kept_facts(START)):
+        if self.selects and not self.loop.processes.from_main(lambda: self.folder.kept_metadata(START)):
             self._write(START, self.start)
 
     def note(self, figures: Figures) -> None:
@@ -124,7 +124,7 @@ class Keeper:
         if self.selects and 0 < self.best.step < last.step and beats(self.best, last):
             self.loop.load(self.folder.kept(BEST))
             kept = Weights(self.best.step, settle())
-        if self.selects and not beats(kept, self.start) and self.folder.kept_facts(START):
+        if self.selects and not beats(kept, self.start) and self.folder.kept_metadata(START):
             self.loop.load(self.folder.kept(START))
             kept = Weights(0, settle()) if self.judge.off_budget() else self.start
         lines = self.judge.verdict(kept, last)

@@ -53,7 +53,7 @@ def realised_name(prompts: tuple[bool, ...]) -> str:
     return "realised_prompt_budget" if prompts == (True,) else "realised_budget"
 
 
-class Steering(nn.Module):
+class BudgetController(nn.Module):
     """`moves`, [levels, units], is zero between steps: it takes the thresholds' gradient, and then their update.
 
     `spans` has the lowest and the highest budget for each set of routers that is trained, by whether it is the

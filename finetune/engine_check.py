@@ -11,7 +11,7 @@ from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 
 
-def insist_on_plain(engine: str, what: str) -> None:
+def insist_on_reference(engine: str, what: str) -> None:
     """For what is added to the model only after sampling and calibration, too late to try the engine on it."""
     if can_refuse(engine):
         raise MoDError(f'The "{engine}" engine cannot run {what}. Use the "auto" or the "torch" engine.')

@@ -12,11 +12,11 @@ from torch import Tensor
 from hf_mod.data.samples import Samples, prompt_length
 from hf_mod.evaluation.scoring import measure
 from hf_mod.finetune.batches import Batches, Totals
-from hf_mod.finetune.budget_controller import Steering, default_span, realised_name
+from hf_mod.finetune.budget_controller import BudgetController, default_span, realised_name
 from hf_mod.finetune.metrics import Metrics, Trend
 from hf_mod.finetune.objective import Losses, Objective
 from hf_mod.finetune.optimiser import Optimiser
-from hf_mod.finetune.preconditioner import Coordinates, find_coordinates
+from hf_mod.finetune.preconditioner import Preconditioner, fit_preconditioners
 from hf_mod.finetune.processes import Processes, like, whole
 from hf_mod.finetune.settings import Settings
 from hf_mod.finetune.signals import stop_requests
@@ -55,10 +55,10 @@ class Loop:
         self.planned_steps = planned_steps(config, settings, processes)
         first, *others = settings.prompts
         spans = {first: settings.budget_range} | {prompt: default_span(config, prompt) for prompt in others}
-        self.steering = Steering(student.model.model, spans, settings.anneal)
-        objective = Objective(student, self.steering, self.lm_weight, mixed=bool(batches.mix))
+        self.controller = BudgetController(student.model.model, spans, settings.anneal)
+        objective = Objective(student, self.controller, self.lm_weight, mixed=bool(batches.mix))
         self.objective, self.distils = processes.wrap(objective), objective.distils
-        self.optimiser = Optimiser(student, self.steering.moves, self._coordinates(), settings)
+        self.optimiser = Optimiser(student, self.controller.moves, self._coordinates(), settings)
         self.trend = Trend("kl" if self.lm_weight < 1 else "lm_loss")
         student.learning()
 
@@ -100,9 +100,9 @@ class Loop:
         return {f"eval_{name}": value for name, value in row.items()}
 
     def _train_step(self) -> dict[str, Any]:
-        processes, settings, turn = self.processes, self.settings, self.steering.turn(self.step)
+        processes, settings, turn = self.processes, self.settings, self.controller.turn(self.step)
         samples, totals = self.batches.at(self.step, processes.windows_per_step)
-        level, first = self.steering.levels[turn], processes.index * self.per_process
+        level, first = self.controller.levels[turn], processes.index * self.per_process
         sums = torch.zeros(len(Losses._fields) - 1, device=processes.device)
         for start in range(first, first + self.per_process, settings.batch_size):
             end = start + settings.batch_size
@@ -120,14 +120,14 @@ class Loop:
         if norm is not None and not math.isfinite(norm):
             raise self._diverged("gradient")
         realised = flops / dense_flops if dense_flops else level.target  # no prompt may be longer than its tail
-        self.steering.settle(turn, realised)
+        self.controller.settle(turn, realised)
         self.step, self.tokens = self.step + 1, self.tokens + totals.tokens
         self.flops += TRAINING_PASSES * (computed + totals.tokens * self.student.model.model.costs.head)
         row = {"step": self.step, "tokens": self.tokens, "flops": self.flops, "loss": fit + routing + balancing}
         row |= ({"kl": kl} if self.distils else {}) | ({"balancing_loss": balancing} if balancing else {})
         row |= {"lm_loss": lm, "routing_loss": routing, "target": level.target}
         row |= {"prompt": True} if level.prompt else {}
-        row |= {"budget": realised, "price": self.steering.prices[turn], "learning_rate": routing_rate}
+        row |= {"budget": realised, "price": self.controller.prices[turn], "learning_rate": routing_rate}
         if turn == 0:
             self.trend.note_step(row, totals.targets)
         return row | ({} if norm is None else {"gradient_norm": norm})
@@ -164,19 +164,19 @@ class Loop:
             torch.manual_seed(hash((self.settings.seed, self.step, window)))
             yield
 
-    def _coordinates(self) -> dict[str, Coordinates]:
+    def _coordinates(self) -> dict[str, Preconditioner]:
         """From a little text, at the lowest budget, where the most units are routed."""
-        found, count = dict[str, Coordinates](), max(1, PROBE_TOKENS // self.batches.length)
+        found, count = dict[str, Preconditioner](), max(1, PROBE_TOKENS // self.batches.length)
         if self.processes.sharded:  # FSDP must see its root module called before any of the shards is
             self.student.learning()
             with torch.no_grad():
                 self.objective(Samples.plain(self.batches.checked.ids[:1, :2]), Totals(2, 1), 0)
         self.student.learning(False)
         for prompt in self.settings.prompts:
-            levels = (level for level in self.steering.levels if level.prompt == prompt)
+            levels = (level for level in self.controller.levels if level.prompt == prompt)
             budget = min(levels, key=lambda level: level.target).budget
             samples = self.batches.spread(count, prompt, mixed=True)
-            found |= find_coordinates(self.student.model.model, samples, prompt, budget)
+            found |= fit_preconditioners(self.student.model.model, samples, prompt, budget)
         return found
 
     def evaluate(self, show: bool) -> dict[str, Any]:
@@ -205,15 +205,15 @@ class Loop:
 
     def state(self) -> tuple[dict[str, Any], Iterator[tuple[str, Tensor]]]:
         """All that training changes. Under sharding, every process must take all of the tensors."""
-        counts = {"seconds": self.seconds, "tokens": self.tokens, "flops": self.flops, "prices": self.steering.prices}
+        counts = {"seconds": self.seconds, "tokens": self.tokens, "flops": self.flops, "prices": self.controller.prices}
         counts |= {"damps": self.damps} | self.optimiser.counts()
         return counts, ((name, whole(tensor)) for name, tensor in self._tensors().items())
 
-    def restore(self, facts: dict[str, Any], tensors: Iterator[tuple[str, Tensor]]) -> None:
-        self.step, self.seconds, self.tokens = facts["step"], facts["seconds"], facts["tokens"]
-        self.flops, self.steering.prices = facts.get("flops", 0.0), facts["prices"]
-        self.damps = facts.get("damps", False)  # a run of release 0.1 goes on as it began
-        self.optimiser.restore(facts)
+    def restore(self, metadata: dict[str, Any], tensors: Iterator[tuple[str, Tensor]]) -> None:
+        self.step, self.seconds, self.tokens = metadata["step"], metadata["seconds"], metadata["tokens"]
+        self.flops, self.controller.prices = metadata.get("flops", 0.0), metadata["prices"]
+        self.damps = metadata.get("damps", False)  # a run of release 0.1 goes on as it began
+        self.optimiser.restore(metadata)
         self.load(tensors, self._tensors())
 
     @torch.no_grad()

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from hf_mod.calibration.stream import batch_of
 from hf_mod.data.samples import TEXT, Samples
 from hf_mod.finetune.batches import Totals
-from hf_mod.finetune.budget_controller import Steering
+from hf_mod.finetune.budget_controller import BudgetController
 from hf_mod.finetune.student import Student
-from hf_mod.model.engine_registry import PLAIN
+from hf_mod.model.engine_registry import REFERENCE
 from hf_mod.model.modeling_mod import MoDForCausalLM
 
 LOGIT_ROWS, FEWEST_LOGITS = 128, 1 << 21  # at a time, so that a large vocabulary does not dominate memory
@@ -33,20 +33,20 @@ class Losses(NamedTuple):
 class Objective(nn.Module):
     """All that a step computes, in the one module that DDP or FSDP wraps.
 
-    Varied text is only ever distilled: much of it is the model's own writing, and none is there to be learnt.
+    Synthetic text is only ever distilled: much of it is the model's own writing, and none is there to be learnt.
     """
 
-    def __init__(self, student: Student, steering: Steering, lm_weight: float, mixed: bool = False) -> None:
+    def __init__(self, student: Student, controller: BudgetController, lm_weight: float, mixed: bool = False) -> None:
         super().__init__()
-        self.student, self.steering, self.lm_weight, self.mixed = student, steering, lm_weight, mixed
+        self.student, self.controller, self.lm_weight, self.mixed = student, controller, lm_weight, mixed
         self.distils = lm_weight < 1 or mixed
         # Only the backbone can balance its experts. If it is frozen, that loss would be noise to the routers.
         trained = bool(student.backbone_parameters())
         self.balancing_weight = getattr(student.model.config.text_config, "router_aux_loss_coef", 0.0) * trained
 
     def forward(self, windows: Samples, totals: Totals, turn: int, done: float = 1.0) -> Losses:
-        """`turn` and `done` say which of the steering's budgets to run at."""
-        decoder, device = self.student.model.model, self.steering.moves.device
+        """`turn` and `done` say which of the controller's budgets to run at."""
+        decoder, device = self.student.model.model, self.controller.moves.device
         real, asked, labels = (field.to(device) for field in (windows.real, windows.scored[:, 1:], windows.ids[:, 1:]))
         teacher = taught = None
         if self.distils:
@@ -57,18 +57,18 @@ class Objective(nn.Module):
         own = torch.tensor([kind == TEXT or not self.mixed for kind in windows.kinds], device=device)
         lm_weights = (self.lm_weight * own)[:, None].expand_as(asked)[asked]
 
-        prompt, options = self.steering.levels[turn].prompt, self.steering.options(turn, done)
+        prompt, options = self.controller.levels[turn].prompt, self.controller.options(turn, done)
         options |= {"prompt_mask": windows.prompt} if prompt else {}
         output = decoder.decode(batch_of(decoder, windows), **options, output_routing=True, engine="torch")
         hidden, report, targets = output.last_hidden_state[:, :-1][asked], output.routing, max(totals.targets, 1)
         fit, kl, lm = self._fit(hidden, labels[asked], lm_weights, teacher, taught)
         flops, dense_flops = (each * (report.prompt if prompt else real) for each in (report.flops, report.dense_flops))
-        routing = output.routing_loss.sum() / totals.tokens * self.steering.loss_share(turn)
+        routing = output.routing_loss.sum() / totals.tokens * self.controller.loss_share(turn)
         spent = (flops.sum(1) / dense_flops.sum(1).clamp(min=1) * real.sum(1)).sum() / totals.tokens
         balancing = torch.zeros_like(routing)
         if output.aux_loss is not None:
             balancing = self.balancing_weight * output.aux_loss * real.sum() / totals.tokens
-        total = fit / targets + routing + balancing + self.steering.charge(spent.float(), turn)
+        total = fit / targets + routing + balancing + self.controller.charge(spent.float(), turn)
         computed = report.dense_flops if decoder.config.trains_masked else report.flops
         figures = fit / targets, kl / targets, lm / targets, routing, balancing, flops.sum(), dense_flops.sum()
         return Losses(total, *(figure.detach() for figure in (*figures, computed.sum())))
@@ -85,7 +85,7 @@ class Objective(nn.Module):
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
             with torch.enable_grad():
                 ours = hidden[rows].detach().requires_grad_()
-                logits = model.head(ours, PLAIN)
+                logits = model.head(ours, REFERENCE)
             with torch.no_grad():
                 log_q, wanted, weights = logits.float().log_softmax(-1), labels[rows, None], lm_weights[rows, None]
                 lm[rows] = -log_q.gather(1, wanted)[:, 0]

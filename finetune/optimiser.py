@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_mod.finetune.preconditioner import Coordinates
+from hf_mod.finetune.preconditioner import Preconditioner
 from hf_mod.finetune.processes import is_sharded, whole
 from hf_mod.finetune.settings import Settings
 from hf_mod.finetune.student import Student
@@ -37,14 +37,14 @@ def _norm(adam: torch.optim.Adam) -> float:
 
 class Optimiser:
     def __init__(
-        self, student: Student, thresholds: nn.Parameter, coordinates: dict[str, Coordinates], settings: Settings
+        self, student: Student, thresholds: nn.Parameter, preconditioners: dict[str, Preconditioner], settings: Settings
     ) -> None:
-        self.student, self.coordinates, self.clip = student, coordinates, settings.clip
-        self.routing = _adam([each.step for each in self.coordinates.values()], [thresholds])
+        self.student, self.preconditioners, self.clip = student, preconditioners, settings.clip
+        self.routing = _adam([each.step for each in self.preconditioners.values()], [thresholds])
         trained = student.backbone_parameters()
         self.backbone = _adam(*([p for p in trained.values() if is_sharded(p) == kind] for kind in (True, False)))
         self._names: dict[Tensor, str] = {thresholds: "thresholds"}
-        self._names |= {each.step: name for name, each in self.coordinates.items()}
+        self._names |= {each.step: name for name, each in self.preconditioners.items()}
         self._names |= {parameter: name for name, parameter in trained.items()}
         self.scaling = settings.mixed_precision == "fp16" or settings.dtype == "float16"
         self.loss_scale = FIRST_LOSS_SCALE if self.scaling else 1.0
@@ -56,7 +56,7 @@ class Optimiser:
 
         `weight` is how much they count in Adam's moments, beside those of other steps.
         """
-        for each in self.coordinates.values():
+        for each in self.preconditioners.values():
             each.pull_gradient()
         rates = {self.routing: routing_rate} | ({self.backbone: backbone_rate} if backbone_rate else {})
         norms = {adam: _norm(adam) / self.loss_scale for adam in rates}
@@ -70,7 +70,7 @@ class Optimiser:
             self.routing.param_groups[1]["lr"] *= THRESHOLD_GAIN
             for adam in rates:
                 adam.step()
-            for each in self.coordinates.values():
+            for each in self.preconditioners.values():
                 each.push_step()
             self.backbone_steps += self.backbone in rates
         self.routing.zero_grad()
@@ -86,7 +86,7 @@ class Optimiser:
         """The state itself, not a copy."""
         states = {self._names[p]: state for adam in (self.routing, self.backbone) for p, state in adam.state.items()}
         found = {f"{name}.{part}": tensor for name, state in states.items() for part, tensor in state.items()}
-        return found | {f"{n}.{part}": t for n, each in self.coordinates.items() for part, t in each.frame.items()}
+        return found | {f"{n}.{part}": t for n, each in self.preconditioners.items() for part, t in each.frame.items()}
 
     def counts(self) -> dict[str, Any]:
         return {"loss_scale": self.loss_scale, "calm_steps": self.calm_steps, "backbone_steps": self.backbone_steps}

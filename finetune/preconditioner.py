@@ -1,4 +1,4 @@
-"""Coordinates in which one learning rate suits every router and bypass.
+"""Preconditioner in which one learning rate suits every router and bypass.
 
 Their inputs have outlier dimensions, and their outputs differ a hundredfold in size from layer to layer. So a step is
 taken on each layer as if its inputs were standardised and its outputs had unit variance, and then mapped back.
@@ -20,7 +20,7 @@ BIAS_GAIN = 3.0
 GAINS = {"router": 2.0, "bypass.up": 2.0}
 
 
-class Coordinates:
+class Preconditioner:
     """`step` is [outputs, inputs + 1]: the move of a layer's weight and bias, in the scaled coordinates."""
 
     def __init__(self, layer: Affine) -> None:
@@ -62,10 +62,12 @@ def _inputs(route: Route, z: Tensor) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def find_coordinates(decoder: MoDModel, samples: Samples, prompt: bool, budget: float | None) -> dict[str, Coordinates]:
+def fit_preconditioners(
+    decoder: MoDModel, samples: Samples, prompt: bool, budget: float | None
+) -> dict[str, Preconditioner]:
     """From a pass over `samples`. A unit that runs dense at `budget` keeps a scale of 0, and so is not trained."""
     routes, prefix = decoder.routing(prompt)[0], "prompt." if prompt else ""
-    found = {name: Coordinates(layer) for name, layer in routes.named_modules() if isinstance(layer, Affine)}
+    found = {name: Preconditioner(layer) for name, layer in routes.named_modules() if isinstance(layer, Affine)}
     hooks: dict[str, RemovableHandle] = {}
 
     def fit(unit: str, router: Affine, inputs: tuple[Tensor]) -> None:

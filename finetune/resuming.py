@@ -18,15 +18,17 @@ def saved_facts(folder: RunFolder, resume: bool) -> dict[str, Any] | None:
         raise MoDError(f"{folder.path} is in the way: a run keeps its state there. Move it, or choose another output.")
     if resume and not folder.path.exists():
         raise MoDError(f"There is no run to resume: {folder.path} does not exist. Leave out --resume to start one.")
-    facts = folder.facts()
-    if facts is not None and not resume:
+    metadata = folder.metadata()
+    if metadata is not None and not resume:
         raise MoDError(
-            f"{folder.path} holds an unfinished run, at step {facts['step']}. "
+            f"{folder.path} holds an unfinished run, at step {metadata['step']}. "
             "Add --resume to go on with it, or remove that folder to start again."
         )
-    if facts is not None:  # the default share depends on the run's length, and a run of release 0.1 had none
-        facts["chosen"]["mix"] = facts["settings"].setdefault("mix", 0.0 if facts["settings"]["data"] else None)
-    return facts
+    if metadata is not None:  # the default share depends on the run's length, and a run of release 0.1 had none
+        metadata["chosen"]["mix"] = metadata["settings"].setdefault(
+            "mix", 0.0 if metadata["settings"]["data"] else None
+        )
+    return metadata
 
 
 def model_fingerprint(model: Name, weights: bool = True) -> str:
@@ -37,22 +39,22 @@ def model_fingerprint(model: Name, weights: bool = True) -> str:
     return hashlib.sha256("".join(sorted(parts)).encode()).hexdigest()
 
 
-def check_same_settings(facts: dict[str, Any], settings: Settings) -> None:
+def check_same_settings(metadata: dict[str, Any], settings: Settings) -> None:
     for name in (name for name, about in ABOUT.items() if about.fixed):
-        if (saved := facts["settings"].get(name, getattr(Settings, name))) != getattr(settings, name):
+        if (saved := metadata["settings"].get(name, getattr(Settings, name))) != getattr(settings, name):
             raise MoDError(f"The run was started with {flag(name)} {saved}, so it cannot be resumed with another.")
 
 
-def check_same(facts: dict[str, Any], identity: dict[str, Any]) -> None:
+def check_same(metadata: dict[str, Any], identity: dict[str, Any]) -> None:
     complaints = {
         "model": "The run was started on another model. Resume it with the same MODEL.",
         "teacher": "The run was started with another dense model as its teacher. Give the same --reference.",
         "data": "The run was started on other data. Resume it with the same text and tokenizer.",
         "windows_per_step": (
-            f"The run has {facts['identity']['windows_per_step']} windows in a step. "
+            f"The run has {metadata['identity']['windows_per_step']} windows in a step. "
             "--batch-size, --accumulate and the number of processes must multiply to that."
         ),
     }
     for name, value in identity.items():
-        if facts["identity"][name] != value:
+        if metadata["identity"][name] != value:
             raise ResumeError(complaints[name])

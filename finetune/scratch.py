@@ -53,7 +53,7 @@ def with_defaults(settings: Settings, config: MoDConfig) -> Settings:
     if untaught and settings.prompt_budget is not None:
         raise MoDError("A prompt's routers imitate a dense original, and a model from scratch has none.")
     if untaught and settings.mix:
-        raise MoDError("A model from scratch has no dense original to write varied text. Leave out --mix.")
+        raise MoDError("A model from scratch has no dense original to write synthetic text. Leave out --mix.")
     if settings.lm_weight is None:
         settings = replace(settings, lm_weight=float(untaught))
     if not settings.from_scratch:

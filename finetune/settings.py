@@ -98,7 +98,7 @@ class Settings:
         "In chats and completions, predict the answers, or all.", "answers", check=_one_of(*LOSS_ON), fixed=True
     )
     mix: float | None = _setting(
-        "The share of varied text in training; 0 for none.", usual="as for convert", check=_share, fixed=True
+        "The share of synthetic text in training; 0 for none.", usual="as for convert", check=_share, fixed=True
     )
     length: int | None = _setting(fixed=True)
     max_tokens: int | None = _setting(

@@ -21,7 +21,7 @@ from hf_mod.checkpoint.writing import shards
 from hf_mod.model.errors import MoDError
 
 STATE_VERSION = 2
-FACTS, REQUEST, LOCK = "state.json", "request.json", "lock"
+METADATA, REQUEST, LOCK = "state.json", "request.json", "lock"
 LOCK_SECONDS = 1.0
 
 
@@ -93,7 +93,7 @@ class RunFolder:
         except (OSError, ValueError):
             raise MoDError(f"{self.path} holds nothing to resume. Leave out --resume to start again.") from None
 
-    def save(self, step: int, facts: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> None:
+    def save(self, step: int, metadata: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> None:
         partial, earlier = self.path / "partial", self.checkpoints()
         shutil.rmtree(partial, ignore_errors=True)
         try:
@@ -104,8 +104,8 @@ class RunFolder:
                     raise MoDError(f"The weights are not finite after step {step}. Try lower rates.")
                 save_file(shard, partial / f"part-{number}.safetensors")
                 names += shard
-            facts = {"version": STATE_VERSION, "step": step, "tensors": len(names), **facts}
-            (partial / FACTS).write_text(json.dumps(facts, indent=2), "utf-8")
+            metadata = {"version": STATE_VERSION, "step": step, "tensors": len(names), **metadata}
+            (partial / METADATA).write_text(json.dumps(metadata, indent=2), "utf-8")
             for path in (*partial.iterdir(), partial, self.metrics):
                 flush(path)
             partial.rename(self.path / f"step-{step}")
@@ -115,18 +115,18 @@ class RunFolder:
         for folder in earlier:
             shutil.rmtree(folder.rename(partial))
 
-    def facts(self) -> dict[str, Any] | None:
+    def metadata(self) -> dict[str, Any] | None:
         """Those of the last checkpoint, if there is one."""
         if not self.checkpoints():
             return None
         try:
-            facts = json.loads((self.checkpoints()[-1] / FACTS).read_bytes())
-            version = facts["version"]
+            metadata = json.loads((self.checkpoints()[-1] / METADATA).read_bytes())
+            version = metadata["version"]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise self._damaged() from error
         if version > STATE_VERSION:
             raise MoDError(f"{self.path} was saved by a later hf-mod, in version {version}. Upgrade hf-mod.")
-        return facts
+        return metadata
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         count = 0
@@ -137,20 +137,20 @@ class RunFolder:
                     yield item
         except SafetensorError as error:
             raise self._damaged() from error
-        if count != (self.facts() or {}).get("tensors"):
+        if count != (self.metadata() or {}).get("tensors"):
             raise self._damaged()
 
     def _damaged(self) -> MoDError:
         return ResumeError(f"The checkpoint {self.checkpoints()[-1]} is damaged. Restore it, or remove {self.path}.")
 
-    def keep(self, name: str, facts: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> None:
+    def keep(self, name: str, metadata: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Put weights aside, in place of any of that name."""
         partial = self.path / "partial.safetensors"
-        save_file({key: tensor.cpu().contiguous() for key, tensor in tensors}, partial, {"facts": json.dumps(facts)})
+        save_file({key: tensor.cpu().contiguous() for key, tensor in tensors}, partial, {"facts": json.dumps(metadata)})
         flush(partial)
         partial.replace(self.path / f"{name}.safetensors")
 
-    def kept_facts(self, name: str) -> dict[str, Any] | None:
+    def kept_metadata(self, name: str) -> dict[str, Any] | None:
         if not (file := self.path / f"{name}.safetensors").exists():
             return None
         try:

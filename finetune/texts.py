@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hf_mod.calibration.mixing import MIX, varied_samples
+from hf_mod.calibration.mixing import MIX, synthetic_samples
 from hf_mod.checkpoint.arguments import FEWEST_TOKENS
 from hf_mod.checkpoint.text import check_enough
 from hf_mod.data import Packed
@@ -29,7 +29,7 @@ def most_windows(settings: Settings) -> int:
 
 
 def resolve_mix(settings: Settings, config: MoDConfig, windows: int) -> float | None:
-    """The share of varied text in a run of about so many `windows`, or of an unknown number for 0."""
+    """The share of synthetic text in a run of about so many `windows`, or of an unknown number for 0."""
     if settings.mix is not None or settings.data is None:
         return settings.mix
     if not settings.has_original(config) or settings.lm_weight == 1:  # such a run imitates no model
@@ -49,7 +49,7 @@ def write_samples(
         min(math.ceil(share * windows) or MOST_WINDOWS, most_windows(settings)), math.ceil(share * to_calibrate)
     )
     count += settings.eval_windows * alone
-    write = partial(varied_samples, model, tokenizer, count, settings.length or 0, settings.seed + 1, alone)
+    write = partial(synthetic_samples, model, tokenizer, count, settings.length or 0, settings.seed + 1, alone)
     return processes.from_main(write)
 
 

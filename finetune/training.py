@@ -27,7 +27,7 @@ from hf_mod.data import TOKEN_LIMIT, Packed
 from hf_mod.data.samples import Samples
 from hf_mod.finetune import engine_check, preparing, resuming, texts
 from hf_mod.finetune.batches import Batches
-from hf_mod.finetune.best_checkpoint import Keeper, Weights
+from hf_mod.finetune.best_checkpoint import BestCheckpoint, Weights
 from hf_mod.finetune.choices import gather
 from hf_mod.finetune.loop import Loop, planned_steps
 from hf_mod.finetune.metrics import PLOT, Metrics, plot
@@ -174,7 +174,7 @@ class _Run:
         self.engine = engine
         check_engine(engine)
         if settings.train == "lora":
-            engine_check.insist_on_plain(engine, "LoRA")
+            engine_check.insist_on_reference(engine, "LoRA")
         self.config, self.settings = preparing.plan(model, settings)
         check_text(settings.data, settings.column)
         if settings.data is None and (settings.packing, settings.loss_on) != (Settings.packing, Settings.loss_on):
@@ -185,7 +185,7 @@ class _Run:
         self.sampled: Samples | None = None
         self.dense = find_dense(None if settings.from_scratch else model, self.config, settings.reference)
         self.tokenizer = find_tokenizer(model)
-        self.facts: dict[str, Any] = {}
+        self.metadata: dict[str, Any] = {}
         if self.saved:
             resuming.check_same_settings(self.saved, self.settings)
 
@@ -198,14 +198,14 @@ class _Run:
         forecast.check(self.folder.path, advice, show=show, held=held_in(self.folder.path))
         return forecast
 
-    def start(self, processes: Processes) -> tuple[Loop, Keeper | None]:
+    def start(self, processes: Processes) -> tuple[Loop, BestCheckpoint | None]:
         """A run from scratch has no weights to choose from."""
         settings, saved, text = self.settings, self.saved, None
         if processes.main:
             self.folder.note_request(self.chosen)
         if processes.sharded:
             preparing.check_shardable(settings, self.missing)
-            engine_check.insist_on_plain(self.engine, "sharded weights")
+            engine_check.insist_on_reference(self.engine, "sharded weights")
         windows = (planned_steps(self.config, settings, processes) or 0) * processes.windows_per_step
         limit = settings.max_tokens or max(TOKEN_LIMIT, windows * (settings.length or 0))
         limit = saved["token_limit"] if saved else limit
@@ -228,10 +228,10 @@ class _Run:
             samples = batches.spread(preparing.calibration_windows(self.config, settings), prompt, mixed=True)
             preparing.calibrate_set(routed, prompt, samples, settings.seed, processes, self.folder.path)
         loop = Loop(Student(routed, teacher, self.settings), batches, self.settings, processes)
-        self.facts = {"chosen": self.chosen, "settings": asdict(self.settings), "identity": identity}
+        self.metadata = {"chosen": self.chosen, "settings": asdict(self.settings), "identity": identity}
         before = saved["before"] if saved else None if settings.from_scratch else loop.evaluate(processes.main)
-        self.facts |= {"token_limit": limit, "before": before}
-        keeper = None if before is None else Keeper(loop, self.folder, before)
+        self.metadata |= {"token_limit": limit, "before": before}
+        keeper = None if before is None else BestCheckpoint(loop, self.folder, before)
         if keeper is not None and not (saved and self.missing):  # the model is still as the run found it
             keeper.note_start()
         if saved:
@@ -267,7 +267,7 @@ class _Run:
         counts, tensors = loop.state()
         tensors = chain(tensors, texts.as_tensors(self.sampled))
         if loop.processes.main:
-            self.folder.save(loop.step, self.facts | counts, tensors)
+            self.folder.save(loop.step, self.metadata | counts, tensors)
         elif loop.processes.sharded:
             deque(tensors, 0)
         loop.processes.accelerator.wait_for_everyone()  # a launcher kills the rest when one process ends
@@ -280,10 +280,10 @@ class _Run:
         for prompt in self.settings.prompts:
             if len(decoder.routing(prompt)[1].budgets(decoder.config)) > 1:  # or else it is a dense model
                 samples = loop.batches.spread(count, prompt)
-                recalibrate(decoder, samples, prompt, loop.steering.targets(prompt), main)
+                recalibrate(decoder, samples, prompt, loop.controller.targets(prompt), main)
         return loop.evaluate(main)
 
-    def finish(self, loop: Loop, keeper: Keeper | None) -> None:
+    def finish(self, loop: Loop, keeper: BestCheckpoint | None) -> None:
         """Choose the weights, set their thresholds again, and write `out`."""
         settings, student, processes, model = self.settings, loop.student, loop.processes, loop.student.model
         settle = partial(self._settle, loop)
@@ -338,5 +338,5 @@ class _Run:
         step.results = kept.figures | {"held_out": bool(loop.batches.held_out)}
         step.results["reference"] = public_name(original) if original else None
         step.checks["backbone_trained"] = self.config.backbone_trained or backbone_trained
-        step.checks["before"] = None if settings.from_scratch else self.facts["before"]
+        step.checks["before"] = None if settings.from_scratch else self.metadata["before"]
         return step

@@ -40,7 +40,7 @@ def generate(
     engine: str | None = None,
 ) -> dict[str, Any]:
     """Returns the new "text", its number of "tokens", the "realised_budget" of the passes that wrote it, the "engine"
-    that ran them, and as "fallback" the reason if "auto" had to take the plain path.
+    that ran them, and as "fallback" the reason if "auto" had to take the PyTorch reference.
 
     Of the "prompt_tokens", the "routed_prompt_tokens" followed the "prompt_budget", and spent the
     "realised_prompt_budget". The prompt's tail and the answer spent the "realised_answer_budget". Both are None if no

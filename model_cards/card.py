@@ -98,9 +98,14 @@ class Card:
 
 def _measurement(step: Step, steps: list[Step]) -> dict[str, Any]:
     fitted_on = {other.data for other in steps if other.command != "eval"}
-    facts = {"held_out": None, "reference": None, "sampled": step.data == SAMPLED, "fitted_on": step.data in fitted_on}
-    facts |= dict.fromkeys(("prompt_budget", "realised_prompt_budget", "kinds"))  # which release 0.1 does not record
-    return facts | (step.results or {}) | {"data": step.data}
+    metadata = {
+        "held_out": None,
+        "reference": None,
+        "sampled": step.data == SAMPLED,
+        "fitted_on": step.data in fitted_on,
+    }
+    metadata |= dict.fromkeys(("prompt_budget", "realised_prompt_budget", "kinds"))  # which release 0.1 does not record
+    return metadata | (step.results or {}) | {"data": step.data}
 
 
 def _line(value: object) -> str:

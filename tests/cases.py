@@ -92,12 +92,12 @@ def build(name="llama", preset="retrofit", dtype=torch.float64, **options):
 
 
 def single(name="llama", preset="retrofit", **options):
-    """In float32, on the plain path."""
+    """In float32, on the PyTorch reference."""
     return plain(build(name, preset, torch.float32, **options))
 
 
 def plain(model):
-    """The model, kept on the plain path. Below float64, "auto" may hand a pass without gradients to another engine."""
+    """The model, kept on the reference. Below float64, "auto" may hand a pass without gradients to another engine."""
     model.set_engine("torch")
     return model
 

@@ -53,7 +53,7 @@ def start_command(log, *arguments, **environment):
 
 
 class Witness(PlainEngine):
-    """The plain path under the name "cpu". It keeps the requests that it runs, and refuses those that `refuses`."""
+    """The reference under the name "cpu". It keeps the requests that it runs, and refuses those that `refuses`."""
 
     name = "cpu"
 

@@ -7,7 +7,6 @@ import pytest
 import tiny
 from transformers import AutoModelForCausalLM
 
-from hf_mod import sweep
 from hf_mod.evaluate import evaluate
 from hf_mod.evaluation.intervals import choose, mean_interval
 from hf_mod.evaluation.scoring import dense_pass
@@ -23,7 +22,9 @@ def row(budget, low, high, prompts=True):
 
 def test_the_figures_are_those_of_eval_from_one_dense_pass(text, monkeypatch):
     model, passes = tiny.routed(prompt_budget=0.6, prompt_tail=4), []
-    monkeypatch.setattr(sweep, "dense_pass", lambda *args, **options: passes.append(1) or dense_pass(*args, **options))
+    monkeypatch.setattr(
+        "hf_mod.sweep.dense_pass", lambda *args, **options: passes.append(1) or dense_pass(*args, **options)
+    )
     result = sweep(model, text, runs=1, **SMALL)
     prompts = [each for each in result["settings"] if each["prompt_budget"]]
     assert len(passes) == 8

@@ -78,4 +78,4 @@ class Job:
         unscored = torch.zeros(batch.length)
         decisions = {u: Decision(unscored, unscored, keep) for u, keep in zip(decoder.costs.units, keeps, strict=True)}
         routed = Routed(self.settings, prompt if self.routed else None, wanted)
-        return make_report(decoder.costs, decoder.stock_layers(), batch, routed, decisions, {}, engine)
+        return make_report(decoder.costs, decoder.layer_adapters(), batch, routed, decisions, {}, engine)

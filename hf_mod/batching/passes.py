@@ -13,7 +13,7 @@ from hf_mod.batching.job import Job
 from hf_mod.engines.pages import PagedLayer
 from hf_mod.model.batch import Batch
 from hf_mod.model.budgets import ALL_PASS, Setting
-from hf_mod.model.engine import Request
+from hf_mod.model.engine import ForwardPass
 from hf_mod.model.engine_registry import choose
 from hf_mod.model.kv_cache import prepare_cache
 from hf_mod.model.modeling_mod import MoDForCausalLM
@@ -79,7 +79,7 @@ class Together:
         decoder, request = self.model.model, self._request(rows)
         engine, fallback = choose(decoder.engine, decoder, request)
         counts = [row.end - row.start for row in rows]
-        if engine.name != "cpu" and len(rows) > 1 and max(counts) > 1:  # the plain path would pad to the longest
+        if engine.name != "cpu" and len(rows) > 1 and max(counts) > 1:  # the PyTorch reference would pad to the longest
             at = counts.index(max(counts))
             return torch.cat([self(part) for part in (rows[:at], rows[at : at + 1], rows[at + 1 :]) if part])
         result = engine.run(decoder, request)
@@ -106,11 +106,11 @@ class Together:
         batch.ids = torch.from_numpy(ids).to(device)
         return batch
 
-    def _request(self, rows: Sequence[Row]) -> Request:
+    def _request(self, rows: Sequence[Row]) -> ForwardPass:
         decoder, batch = self.model.model, self._batch(rows)
         settings = {unit: UNCUT for row in rows if row.end > row.job.routed for unit in row.job.settings}
         for_prompts = {unit: UNCUT for row in rows if row.start < row.job.routed for unit in row.job.prompt_settings}
-        request = Request(batch, decoder.units(settings | for_prompts), settings, self.cache)
+        request = ForwardPass(batch, decoder.units(settings | for_prompts), settings, self.cache)
         if settings or for_prompts:
             lines = batch.tokens.cells // batch.length
             in_prompt = batch.order < lines.new_tensor([row.job.routed for row in rows])[lines]

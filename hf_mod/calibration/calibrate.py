@@ -30,7 +30,7 @@ from hf_mod.calibration.workspace import Workspace
 from hf_mod.data.samples import TEXT, Samples
 from hf_mod.model.budgets import even_capacities, runs_dense
 from hf_mod.model.configuration_mod import MoDConfig
-from hf_mod.model.engine_registry import PLAIN
+from hf_mod.model.engine_registry import REFERENCE
 from hf_mod.model.errors import MoDError
 from hf_mod.model.flops import Unit
 from hf_mod.model.modeling_mod import MoDForCausalLM
@@ -211,7 +211,7 @@ def _output_gradients(model: MoDForCausalLM, x: Tensor, seed: int) -> Tensor:
     for part, gradient in zip(x.split(LOGIT_ROWS), gradients.split(LOGIT_ROWS), strict=True):
         with torch.enable_grad():
             leaf = part.clone().requires_grad_()
-            logits = model.head(model.model.final_norm(leaf), PLAIN)
+            logits = model.head(model.model.final_norm(leaf), REFERENCE)
         p = (logits.detach().float() / TEMPERATURE).softmax(-1)
         signs = torch.randint(2, (p.shape[1] + len(p) - 1,), generator=generator).to(p) * 2 - 1
         slope = p.sqrt().mul_(signs.unfold(0, p.shape[1], 1))

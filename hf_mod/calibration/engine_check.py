@@ -9,7 +9,7 @@ from hf_mod.model.modeling_mod import MoDForCausalLM
 
 
 def can_refuse(engine: str) -> bool:
-    """The plain path takes every pass, and "auto" falls back to it."""
+    """The PyTorch reference takes every pass, and "auto" falls back to it."""
     return engine not in ("auto", "torch")
 
 

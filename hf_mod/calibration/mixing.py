@@ -1,4 +1,4 @@
-"""The samples to calibrate or train on: the user's text, mixed with varied text."""
+"""The samples to calibrate or train on: the user's text, mixed with synthetic text."""
 
 import math
 from collections.abc import Iterator
@@ -9,21 +9,21 @@ import torch
 
 from hf_mod.calibration.sampling import FEWEST_OWN, spaced
 from hf_mod.calibration.synthetic.quotes import QUOTES, with_quotes
-from hf_mod.calibration.synthetic.windows import varied_sets
+from hf_mod.calibration.synthetic.windows import synthetic_sets
 from hf_mod.data import Tokens
 from hf_mod.data.samples import TEXT, Samples, TextSamples
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.terminal.progress import note
 
-MIX = 0.6  # the share of varied text
+MIX = 0.6  # the share of synthetic text
 HELD_OUT = 10  # windows
 QUOTE_EVERY = 4  # of the windows of the user's plain text
 
 
 def check_mix(mix: float, has_data: bool = True) -> None:
     if isinstance(mix, bool) or not isinstance(mix, int | float) or not 0 <= mix <= 1:
-        raise MoDError(f"--mix is the share of varied text, from 0 to 1, not {mix!r}.")
+        raise MoDError(f"--mix is the share of synthetic text, from 0 to 1, not {mix!r}.")
     if mix == 0 and not has_data:
         raise MoDError("--mix 0 leaves no text. Give --data, or leave out --mix.")
 
@@ -47,11 +47,11 @@ class UserSamples(TextSamples):
         )
 
 
-def varied_samples(
+def synthetic_samples(
     model: MoDForCausalLM, tokenizer: Any, count: int, length: int, seed: int, alone: bool = False
 ) -> Samples:
     """`count` windows whose kinds take turns. If they are to be used `alone`, more of them are prose."""
-    return Samples.join(varied_sets(model, tokenizer, [count], length, seed, alone)[0])
+    return Samples.join(synthetic_sets(model, tokenizer, [count], length, seed, alone)[0])
 
 
 def mixed_samples(
@@ -66,7 +66,7 @@ def mixed_samples(
 ) -> tuple[Samples, Samples]:
     """About `tokens` tokens to learn from, and up to `held_out` other windows. Any stretch has the whole's mixture.
 
-    A share `mix` of the windows is varied text, which also makes up for a text that is too short. With a `mix` of 0,
+    A share `mix` of the windows is synthetic text, which also makes up for a text that is too short. With a `mix` of 0,
     the user's text is used as it is, and there may be none to hold out.
     """
     check_mix(mix)
@@ -86,7 +86,7 @@ def mixed_samples(
     varied: list[list[Samples]] = [[], []]
     if mix > 0 or text is None:
         counts = count - len(own), held_out - len(checked)
-        varied = varied_sets(model, tokenizer, counts, length, seed, alone=5 * len(own) < count)
+        varied = synthetic_sets(model, tokenizer, counts, length, seed, alone=5 * len(own) < count)
     samples = Samples.join([*_interleaved(own, varied[0]), *_interleaved(checked, varied[1])])
     learnt = len(own) + len(varied[0])
     return samples[:learnt], samples[learnt:]

@@ -25,8 +25,8 @@ class Need(NamedTuple):
     phases: Phases
 
 
-def to_sample(sizes: Sizes, varied_tokens: float) -> Need:
-    tokens = SAMPLED_SHARE * varied_tokens
+def to_sample(sizes: Sizes, synthetic_tokens: float) -> Need:
+    tokens = SAMPLED_SHARE * synthetic_tokens
     cached = min(tokens, CACHED_AT_ONCE)
     seconds = sizes.decoding(tokens, max(1.0, cached / PASSAGE_TOKENS))
     return Need(2 * cached * sizes.token_cache, 0, [("Sampling text", seconds)] if tokens else [])

@@ -39,7 +39,7 @@ class Stream:
     """
 
     def __init__(self, decoder: MoDModel, samples: Samples, prompt: bool = False) -> None:
-        self.decoder, self.prompt, self.layers = decoder, prompt, decoder.stock_layers()
+        self.decoder, self.prompt, self.layers = decoder, prompt, decoder.layer_adapters()
         self.routes, table = decoder.routing(prompt)
         device = table.thresholds.device
         groups = samples.split(max(1, tokens_at_once(device) // samples.length))

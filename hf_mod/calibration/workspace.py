@@ -38,10 +38,10 @@ class Workspace:
     def _file(self, key: str) -> Path:
         return self.folder / f"{key}.safetensors"
 
-    def save(self, key: str, tensors: Mapping[str, Tensor], facts: Any = None) -> None:
+    def save(self, key: str, tensors: Mapping[str, Tensor], metadata: Any = None) -> None:
         partial = self._file("partial")
         try:
-            save_file({name: t.contiguous() for name, t in tensors.items()}, partial, {"facts": json.dumps(facts)})
+            save_file({name: t.contiguous() for name, t in tensors.items()}, partial, {"facts": json.dumps(metadata)})
         except SafetensorError as error:
             raise OSError(f"Calibration could not write to {self.folder}: {error}") from error
         partial.replace(self._file(key))
@@ -49,8 +49,8 @@ class Workspace:
     def load(self, key: str, device: torch.device | str = "cpu") -> tuple[dict[str, Tensor], Any]:
         try:
             with safe_open(self._file(key), "pt") as file:
-                names, facts = file.keys(), json.loads(file.metadata()["facts"])
-                return {name: file.get_tensor(name).to(device, copy=True) for name in names}, facts
+                names, metadata = file.keys(), json.loads(file.metadata()["facts"])
+                return {name: file.get_tensor(name).to(device, copy=True) for name in names}, metadata
         except (SafetensorError, FileNotFoundError) as error:
             raise MoDError(f"{self._file(key)} is damaged. Run the same command again to start afresh.") from error
 

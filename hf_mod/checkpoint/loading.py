@@ -15,7 +15,7 @@ from hf_mod.checkpoint.views import view_of, without_routing
 from hf_mod.model.engine_registry import check_engine, choose
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
-from hf_mod.model.passes import make_request
+from hf_mod.model.passes import make_pass
 from hf_mod.terminal.progress import note
 
 
@@ -71,7 +71,7 @@ def engine_for(model: MoDForCausalLM, engine: str) -> str:
     """The engine that `engine` comes to for an ordinary pass of this model."""
     decoder = model.model
     batch = decoder.batch(torch.zeros(1, 1, dtype=torch.long, device=model.device))
-    return choose(engine, decoder, make_request(decoder, batch, None)).engine.name
+    return choose(engine, decoder, make_pass(decoder, batch, None)).engine.name
 
 
 def dense_model(name: Name, routed: MoDForCausalLM, own_budget: bool) -> PreTrainedModel:

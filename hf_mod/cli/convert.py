@@ -26,7 +26,7 @@ def command(
     calibrate: Annotated[bool, Option(help="Without it, only copy the weights, in little memory.")] = True,
     tokens: Annotated[int | None, Option(help="Tokens to calibrate on. [default: grows with the width]")] = None,
     length: options.Length = None,
-    mix: Annotated[float | None, Option(help="The share of varied text beside --data. [default: 0.6]")] = None,
+    mix: Annotated[float | None, Option(help="The share of synthetic text beside --data. [default: 0.6]")] = None,
     preset: Annotated[str, Option(help="retrofit, or paper for long training.")] = "retrofit",
     capacity: options.Capacity = None,
     routing: options.Routing = None,
@@ -41,7 +41,7 @@ def command(
     private: push.Private = False,
     revision: push.Revision = None,
 ) -> None:
-    """Give a dense model routers. They are calibrated on --data and on varied text, which needs no network."""
+    """Give a dense model routers. They are calibrated on --data and on synthetic text, which needs no network."""
     from hf_mod.convert import convert
 
     if calibrate:

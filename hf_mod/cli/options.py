@@ -31,7 +31,8 @@ Dtype = Annotated[
     str | None, Option(help="float32, bfloat16 or float16. [default: float32 on a CPU, else the checkpoint's]")
 ]
 InferenceDtype = Annotated[
-    str | None, Option(help="float32, bfloat16 or float16. [default: the checkpoint's; float32 on a CPU's plain path]")
+    str | None,
+    Option(help="float32, bfloat16 or float16. [default: the checkpoint's; float32 on a CPU's PyTorch reference]"),
 ]
 Engine = Annotated[str, Option(help="auto, torch, cpu or cuda. auto takes the fastest that can run each pass.")]
 Quantize = Annotated[str | None, Option(help="int8 stores the backbone's matrices in 8 bits.")]

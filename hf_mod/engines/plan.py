@@ -16,11 +16,11 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from hf_mod.engines.watch import Watch
 from hf_mod.model.decoding import NextTokens
-from hf_mod.model.engine import Request
+from hf_mod.model.engine import ForwardPass
 from hf_mod.model.families import Shape
 from hf_mod.model.flops import Unit
 from hf_mod.model.int8 import Int8Linear
-from hf_mod.model.layer_adapter import StockLayer
+from hf_mod.model.layer_adapter import LayerAdapter
 from hf_mod.model.modules import is_stock, plain_weights
 from hf_mod.model.routers import Affine, Bypass, Predictor, Route
 
@@ -138,12 +138,12 @@ def _norm(module: Any) -> Norm:
     return Norm(module.weight.detach(), None if bias is None else bias.detach())
 
 
-def _after(layer: StockLayer, path: str | None) -> Norm | None:
+def _after(layer: LayerAdapter, path: str | None) -> Norm | None:
     module = None if path is None else attrgetter(path)(layer.module)
     return None if module is None or type(module) is nn.Dropout else _norm(module)
 
 
-def _attention(layer: StockLayer) -> Attention:
+def _attention(layer: LayerAdapter) -> Attention:
     family, module, shape = layer.family, layer.attention, layer.shape
     if family.qk_norm == "all" or family.clip_qkv:
         raise UnsupportedError("it neither clips queries and keys nor normalises them across heads")
@@ -167,7 +167,7 @@ def _attention(layer: StockLayer) -> Attention:
     )
 
 
-def _mlp(layer: StockLayer) -> Mlp:
+def _mlp(layer: LayerAdapter) -> Mlp:
     family, module = layer.family, layer.module.get_submodule("mlp")
     if not layer.plain_mlp:
         raise UnsupportedError(f"a {type(module).__name__} is not the family's own MLP")
@@ -228,9 +228,9 @@ def _routing_fits(width: int, routing: Routing) -> bool:
 
 
 def _lower(decoder: Any) -> Plan:
-    shape, layers = decoder.costs.shape, decoder.stock_layers()
+    shape, layers = decoder.costs.shape, decoder.layer_adapters()
     if shape.sparse_layers:
-        raise UnsupportedError("mixtures of experts run on the plain path")
+        raise UnsupportedError("mixtures of experts run on the PyTorch reference")
     attention, mlp = list(map(_attention, layers)), list(map(_mlp, layers))
     routing, prompt_routing = (
         {unit: _routing(routes[unit.name]) for unit in decoder.costs.units if routes}
@@ -275,21 +275,21 @@ def interception(device: torch.device) -> str | None:
     return None
 
 
-def plan_for(decoder: Any, request: Request, device_type: str) -> Plan | str:
+def plan_for(decoder: Any, forward: ForwardPass, device_type: str) -> Plan | str:
     """The decoder's plan as it is now, or why no engine for this kind of device can take the request."""
-    device = request.batch.order.device
+    device = forward.batch.order.device
     if device.type != device_type:
         return f"the input is on {device}"
     if reason := interception(device):
         return reason
-    if request.masked and (request.settings or request.prompt):
+    if forward.masked and (forward.settings or forward.prompt):
         return "threshold training computes the skipped units too (call model.eval())"
-    if request.wants_states or request.wants_router_logits:
+    if forward.wants_states or forward.wants_router_logits:
         return "it keeps no hidden states or router logits"
     family, backbone = decoder.family, decoder.backbone
     roots = [getattr(backbone, family.layers), getattr(backbone, family.final_norm)]
     roots += decoder.routes, decoder.prompt_routes
-    closely = not isinstance(request.batch, NextTokens)  # `generate` goes on with the weights that its prompt ran on
+    closely = not isinstance(forward.batch, NextTokens)  # `generate` goes on with the weights that its prompt ran on
     with _planning:
         watch, plan = _plans.get(backbone, (None, ""))
         if watch is None or watch.changed(roots, closely):

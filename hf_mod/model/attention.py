@@ -11,8 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .batch import Tokens
-from .kv_cache import GrowingLayer, RaggedLayer
-from .layer_adapter import StockLayer
+from .kv_cache import ContiguousLayer, RaggedLayer
+from .layer_adapter import LayerAdapter
 
 # cuDNN plans for tens of milliseconds at each new shape, and routing gives every layer its own number of queries.
 ANY_SHAPE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -29,12 +29,12 @@ def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
 
 
 def attend(
-    layer: StockLayer,
+    layer: LayerAdapter,
     x: Tensor,
     z: Tensor | None,
     chosen: Tokens,
     keep_kv: bool,
-    store: GrowingLayer | None,
+    store: ContiguousLayer | None,
     kept: Tensor | None = None,
 ) -> Tensor:
     """The attention update of the `chosen` tokens, [count, width]. Keys and values go into `store`.
@@ -104,7 +104,7 @@ def _chunk(q: Tensor) -> int:
     return min(max(CPU_CHUNK, q.shape[2] // 8), 768) if q.is_cpu and not torch.compiler.is_compiling() else q.shape[2]
 
 
-def _mix_prefixes(layer: StockLayer, q: Tensor, k: Tensor, v: Tensor, newest: Tensor) -> Tensor:
+def _mix_prefixes(layer: LayerAdapter, q: Tensor, k: Tensor, v: Tensor, newest: Tensor) -> Tensor:
     """`_mix_visible` where each query sees all keys up to its `newest`. A mask row is then a slice of one vector."""
     length, size = k.shape[2], _chunk(q)
     edge = F.pad(q.new_zeros(length), (0, length), value=torch.finfo(q.dtype).min)
@@ -117,7 +117,7 @@ def _mix_prefixes(layer: StockLayer, q: Tensor, k: Tensor, v: Tensor, newest: Te
 
 
 def _mix_visible(
-    layer: StockLayer,
+    layer: LayerAdapter,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -141,11 +141,11 @@ def _mix_visible(
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
 
-def _is_sdpa(layer: StockLayer) -> bool:
+def _is_sdpa(layer: LayerAdapter) -> bool:
     return layer.attention.config._attn_implementation == "sdpa"
 
 
-def mix(layer: StockLayer, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
+def mix(layer: LayerAdapter, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
     """[rows, heads, queries, dim] -> [rows, queries, heads, dim]. No mask: causal, or one query that sees all."""
     module = layer.attention
     dropout = 0.0

@@ -75,7 +75,7 @@ def spend(
         keeps[at], debts[at] = keep == 1, debt
 
 
-class Hold:
+class BudgetController:
     """The accounts of one forward pass. They are plain numbers, so that one token or many give the same bits."""
 
     def __init__(

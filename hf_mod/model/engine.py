@@ -1,4 +1,4 @@
-"""What an engine is given, and what it gives back. The plain path is one engine; the package registers the others."""
+"""What an engine is given, and what it gives back. The reference is one engine; the package registers the others."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from .batch import Batch
-from .budget_controller import Hold
+from .budget_controller import BudgetController
 from .budgets import Setting
 from .flops import Unit
 from .prompts import Prompt
@@ -17,7 +17,7 @@ from .selection import Decision
 
 
 @dataclass
-class Request:
+class ForwardPass:
     """One pass through a decoder. The engine embeds the batch, runs the units, and applies the last norm."""
 
     batch: Batch
@@ -25,7 +25,7 @@ class Request:
     settings: dict[Unit, Setting]  # for those of the units that are routed; a `prompt` has its own
     cache: Cache | None = None
     budget: float | None = None
-    hold: Hold | None = None
+    hold: BudgetController | None = None
     topk: bool = False
     learning: bool = False  # whether the routing loss is wanted
     masked: bool = False  # threshold training, which computes what is skipped too
@@ -60,13 +60,13 @@ class Engine(Protocol):
     name: str
     device_type: str | None  # "auto" does not ask an engine about tensors on another kind of device
 
-    def refusal(self, decoder: Any, request: Request, named: bool) -> str | None:
+    def refusal(self, decoder: Any, forward: ForwardPass, named: bool) -> str | None:
         """Why it cannot take this request, or None. Unless it was `named`, being slower is a reason too."""
 
-    def run(self, decoder: Any, request: Request) -> Result: ...
+    def run(self, decoder: Any, forward: ForwardPass) -> Result: ...
 
-    def product(self, module: nn.Module, x: Tensor) -> Tensor | None:
-        """A linear layer, such as the head, on [rows, inputs]. None leaves it to the plain path."""
+    def matmul(self, module: nn.Module, x: Tensor) -> Tensor | None:
+        """A linear layer, such as the head, on [rows, inputs]. None leaves it to the PyTorch reference."""
 
     def forget(self, decoder: Any) -> None:
         """Let go of all that would keep the decoder's weights alive: they are about to be moved or cast."""

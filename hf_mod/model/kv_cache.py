@@ -20,30 +20,30 @@ def _with_spare(entries: int) -> int:
 def _front(index: int) -> Any:
     """The used part of one of a layer's two buffers, as an attribute. Setting it gives the buffers up."""
 
-    def read(layer: "GrowingLayer") -> Tensor | None:
-        return layer._set[index] if layer._room is None else layer._room[index].narrow(2, 0, layer._used)
+    def read(layer: "ContiguousLayer") -> Tensor | None:
+        return layer._set[index] if layer._buffers is None else layer._buffers[index].narrow(2, 0, layer._used)
 
-    def write(layer: "GrowingLayer", value: Tensor | None) -> None:
-        layer._leave_room()
+    def write(layer: "ContiguousLayer", value: Tensor | None) -> None:
+        layer._release_buffers()
         layer._set = (layer._set[0], value) if index else (value, layer._set[1])
 
     return property(read, write)
 
 
-class GrowingLayer(DynamicLayer):
+class ContiguousLayer(DynamicLayer):
     """Keys and values, [rows, heads, tokens, head_dim], at the front of buffers that have a little room to spare."""
 
     keys: Tensor = _front(0)
     values: Tensor = _front(1)
     debts: Tensor | None = None  # in the first layer, with `hold_budget`: [rows, tokens, units], on the CPU
     settled: int | None = None  # in the first layer, with a prompt budget: see `prompts.note_prompt`
-    _room: tuple[Tensor, Tensor] | None = None
+    _buffers: tuple[Tensor, Tensor] | None = None
     _used = 0
     _set: tuple[Tensor | None, Tensor | None] = None, None  # keys and values while there are no buffers
 
     @property
     def stored(self) -> int:
-        if self._room is not None:
+        if self._buffers is not None:
             return self._used
         return self.keys.shape[2] if self.is_initialized and self.keys.ndim == 4 else 0
 
@@ -70,7 +70,7 @@ class GrowingLayer(DynamicLayer):
 
         If they have to grow, they get room for `ahead` more tokens than usual.
         """
-        room, used = self._room, self.stored
+        room, used = self._buffers, self.stored
         rows, heads, added, head_dim = shape
         if room is not None and room[0].dtype == dtype and room[0].device == device:
             held = room[0].shape
@@ -83,20 +83,20 @@ class GrowingLayer(DynamicLayer):
         keys, values = (torch.empty(size, dtype=dtype, device=device) for _ in range(2))
         if used:
             keys[:, :, :used], values[:, :, :used] = self.keys, self.values
-        self._room, self._used, self._set = (keys, values), used, (None, None)
+        self._buffers, self._used, self._set = (keys, values), used, (None, None)
         self.device, self.is_initialized = device, True
         return keys, values
 
     def advance(self, added: int) -> None:
         self._used += added
 
-    def _leave_room(self) -> None:
-        self._set, self._room = (self.keys, self.values), None
+    def _release_buffers(self) -> None:
+        self._set, self._buffers = (self.keys, self.values), None
 
-    def __copy__(self) -> "GrowingLayer":
+    def __copy__(self) -> "ContiguousLayer":
         twin = object.__new__(type(self))
         twin.__dict__ = dict(self.__dict__)
-        twin._leave_room()  # two layers must not write into one buffer
+        twin._release_buffers()  # two layers must not write into one buffer
         return twin
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
@@ -115,7 +115,7 @@ class GrowingLayer(DynamicLayer):
             self.debts = self.debts[:, : self.get_seq_length()]
 
     def _crop(self, tokens_to_remove: int) -> None:
-        if self._room is None or tokens_to_remove > 0:
+        if self._buffers is None or tokens_to_remove > 0:
             super().crop(tokens_to_remove)
         else:
             self._used = max(0, self._used + int(tokens_to_remove))
@@ -144,7 +144,7 @@ class GrowingLayer(DynamicLayer):
         super().reset()
 
 
-class RaggedLayer(GrowingLayer):
+class RaggedLayer(ContiguousLayer):
     """For dropped K/V. All rows draw on one pool, [1, heads, entries, head_dim], so a skipped token takes no room.
 
     `entries`, [rows, tokens seen], says where in the pool each token is, or -1. Beams share their common past.
@@ -163,8 +163,8 @@ class RaggedLayer(GrowingLayer):
 
     def trim(self) -> None:
         """Give back room that was reserved for tokens which then skipped the layer."""
-        if self._room is not None and self._room[0].shape[2] > _with_spare(self._used):
-            self._leave_room()
+        if self._buffers is not None and self._buffers[0].shape[2] > _with_spare(self._used):
+            self._release_buffers()
             self.reserve((1, self.keys.shape[1], 0, self.keys.shape[3]), self.keys.dtype, self.keys.device)
 
     def read(self, rows: Tensor | None, column_order: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -217,7 +217,7 @@ class RaggedLayer(GrowingLayer):
 def prepare_cache(config: MoDConfig, cache: Cache | None) -> Cache:
     """A cache with the layers that this model needs. An empty `DynamicCache` is taken over in place."""
     ragged = () if config.keep_kv else config.routed_layers
-    kinds = [RaggedLayer if i in ragged else GrowingLayer for i in range(config.text_config.num_hidden_layers)]
+    kinds = [RaggedLayer if i in ragged else ContiguousLayer for i in range(config.text_config.num_hidden_layers)]
     if cache is None:
         return Cache(layers=[kind() for kind in kinds])
     if isinstance(cache, Cache) and [type(layer) for layer in cache.layers] == kinds:

@@ -15,7 +15,7 @@ from .modules import call, is_stock, plain_weights, project
 from .routers import full_precision
 
 
-class StockLayer:
+class LayerAdapter:
     """Made anew for each forward pass: adapters and quantisers replace modules at any time."""
 
     def __init__(self, layer: nn.Module, index: int, family: Family, shape: Shape) -> None:

@@ -14,8 +14,8 @@ from .batch import Batch
 from .budgets import BudgetTable, Setting, even_capacities, normal_threshold
 from .configuration_mod import BUDGETS, FORMAT_VERSION, MoDConfig
 from .decoding import LastSettings, NextTokens
-from .engine import Engine, Request
-from .engine_registry import PLAIN, candidate, check_engine, choose, forget
+from .engine import Engine, ForwardPass
+from .engine_registry import REFERENCE, candidate, check_engine, choose, forget
 from .errors import MoDError
 from .experts import warn_if_unadapted
 from .families import family_named
@@ -23,11 +23,11 @@ from .flops import Costs, Unit
 from .generation import RoutedGenerationMixin
 from .int8 import Int8Linear, quantize_decoder
 from .kv_cache import prepare_cache
-from .layer_adapter import StockLayer
+from .layer_adapter import LayerAdapter
 from .losses import IGNORED, insist_on, next_token_labels
 from .modules import call, look_up, project
 from .outputs import MoDCausalLMOutput, MoDModelOutput
-from .passes import make_request, prompt_budget_of, run_pass, want_only
+from .passes import make_pass, prompt_budget_of, run_pass, want_only
 from .prompts import Prompt, fill_static, warn_harness
 from .pushing import PushingMixin
 from .routers import Affine, Route
@@ -254,16 +254,16 @@ class MoDModel(MoDPreTrainedModel):
         return call(getattr(self.backbone, self.family.final_norm), x)
 
     def rounded(self, x: Any) -> Any:
-        """An engine's float32 result in the backbone's dtype, as the plain path would give it."""
+        """An engine's float32 result in the backbone's dtype, as the PyTorch reference would give it."""
         plain = x.is_meta or torch.is_grad_enabled() or torch.is_autocast_enabled(x.device.type)
         return x if plain else x.to(self._backbone_dtype())
 
     def _backbone_dtype(self) -> torch.dtype:
         return next(getattr(self.backbone, self.family.final_norm).parameters()).dtype
 
-    def stock_layers(self) -> list[StockLayer]:
+    def layer_adapters(self) -> list[LayerAdapter]:
         modules = getattr(self.backbone, self.family.layers)
-        return [StockLayer(module, index, self.family, self.costs.shape) for index, module in enumerate(modules)]
+        return [LayerAdapter(module, index, self.family, self.costs.shape) for index, module in enumerate(modules)]
 
     def settings(self, budget: float | None, topk: bool = False, decoding: bool = False) -> dict[Unit, Setting]:
         """The capacity and threshold of each unit that is routed at this budget."""
@@ -303,18 +303,18 @@ class MoDModel(MoDPreTrainedModel):
         Given the tokens of a `prompt`, it routes those alone, by the prompt's router.
         """
         settings = {} if setting is None else {unit: setting}
-        request = Request(batch, [unit], settings, stream=x)
+        forward = ForwardPass(batch, [unit], settings, stream=x)
         if prompt is not None and setting is not None:
-            request.settings, request.prompt = {}, Prompt(prompt, settings, setting.capacity)
-        result = choose(self.engine, self, request).engine.run(self, request)
+            forward.settings, forward.prompt = {}, Prompt(prompt, settings, setting.capacity)
+        result = choose(self.engine, self, forward).engine.run(self, forward)
         return result.hidden.to(x.dtype), result.decisions().get(unit)
 
     def decode(self, batch: Batch, cache: Cache | None = None, **options: Any) -> MoDModelOutput:
-        """The layers and the last norm, with the options of `passes.make_request` and `passes.run_pass`.
+        """The layers and the last norm, with the options of `passes.make_pass` and `passes.run_pass`.
 
         Unlike `forward`, it gives `routing_loss` for each token, and an engine's float32 is not rounded.
         """
-        return run_pass(self, make_request(self, batch, cache, **options), **options)[0]
+        return run_pass(self, make_pass(self, batch, cache, **options), **options)[0]
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         forget(self)
@@ -395,18 +395,20 @@ class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
                 warn_harness()
             stock = stock_pass(decoder, *inputs, use_cache, **extras | kwargs)
             if stock is not None and stock.last_hidden_state is not None:
-                return MoDCausalLMOutput(logits=self.head(stock.last_hidden_state[:, kept], PLAIN), cache=stock.cache)
+                return MoDCausalLMOutput(
+                    logits=self.head(stock.last_hidden_state[:, kept], REFERENCE), cache=stock.cache
+                )
         elif isinstance(cache, StaticCache) and (self.config.budget if budget is None else budget) == 1:
             if cache.get_seq_length():
                 raise MoDError("A routed prompt goes into a StaticCache all at once, and only into an empty one.")
             static, cache = cache, prepare_cache(self.config, None)
             inputs = input_ids, kwargs.get("padding_mask", attention_mask), position_ids, cache, inputs_embeds
         batch = decoder.batch(*inputs, token_types, kwargs.get("generated", False))
-        request = make_request(decoder, batch, cache, use_cache, routing=routing, **kwargs)
+        forward = make_pass(decoder, batch, cache, use_cache, routing=routing, **kwargs)
         some = logits_to_keep.numel() if isinstance(logits_to_keep, Tensor) else logits_to_keep
         if 0 < some < batch.length and labels is None and not output_routing:
-            want_only(decoder, request, kept)
-        output, ran = run_pass(decoder, request, output_routing, engine, trace, **kwargs)
+            want_only(decoder, forward, kept)
+        output, ran = run_pass(decoder, forward, output_routing, engine, trace, **kwargs)
         assert output.last_hidden_state is not None
         logits = self.head(output.last_hidden_state[:, kept], ran)
 
@@ -427,7 +429,7 @@ class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
                 loss = loss + (weight * output.aux_loss).to(lm_loss.device)
         return MoDCausalLMOutput(
             loss=loss,
-            logits=logits if kwargs.get("unrounded_logits") or ran is PLAIN else decoder.rounded(logits),
+            logits=logits if kwargs.get("unrounded_logits") or ran is REFERENCE else decoder.rounded(logits),
             cache=output.cache if static is None else fill_static(static, output.cache, self.dtype),
             hidden_states=output.hidden_states,
             lm_loss=lm_loss,
@@ -441,7 +443,7 @@ class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
         """Logits for normalised hidden states. `engine` is the one that made them; by default, the model's choice."""
         flat = hidden.flatten(0, -2)
         engine = engine or candidate(self.model.engine, flat.device)
-        logits = None if engine is None else engine.product(self.lm_head, flat)
+        logits = None if engine is None else engine.matmul(self.lm_head, flat)
         if logits is None:
             logits = project(self.lm_head, self.model.rounded(flat))
         logits = logits.unflatten(0, hidden.shape[:-1])

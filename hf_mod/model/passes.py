@@ -7,9 +7,9 @@ from torch import Tensor
 from transformers import Cache
 
 from .batch import Batch
-from .budget_controller import Hold
+from .budget_controller import BudgetController
 from .budgets import Setting
-from .engine import Engine, Request
+from .engine import Engine, ForwardPass
 from .engine_registry import choose
 from .errors import MoDError
 from .flops import Unit
@@ -22,7 +22,7 @@ from .selection import Decision, wants_topk
 from .trace import Pass, Trace
 
 
-def make_request(
+def make_pass(
     decoder: Any,
     batch: Batch,
     cache: Cache | None,
@@ -39,7 +39,7 @@ def make_request(
     output_attentions: bool | None = None,
     output_router_logits: bool | None = None,
     **unused: Any,
-) -> Request:
+) -> ForwardPass:
     """Takes the options of `forward`, and a few more.
 
     Args:
@@ -76,20 +76,20 @@ def make_request(
             own = _moved(decoder, decoder.prompt_settings(prompt_budget), prompt_threshold_offsets)
             prompt = Prompt(tokens, own, prompt_budget)
     units = decoder.units(settings if prompt is None else settings | prompt.settings)
-    request = Request(batch, units, settings, cache, budget, topk=topk, learning=learning, prompt=prompt)
-    request.masked = learning and not topk and config.selection == "threshold"
-    request.wants_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
+    forward = ForwardPass(batch, units, settings, cache, budget, topk=topk, learning=learning, prompt=prompt)
+    forward.masked = learning and not topk and config.selection == "threshold"
+    forward.wants_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
     if output_router_logits is None:
         output_router_logits = getattr(config.text_config, "output_router_logits", False)
-    request.wants_router_logits = bool(output_router_logits)
+    forward.wants_router_logits = bool(output_router_logits)
     if replay is not None:
-        if request.masked or config.units == ["experts"]:
+        if forward.masked or config.units == ["experts"]:
             raise MoDError("Decisions can be replayed neither in threshold training nor with no-op experts.")
-        request.replay = {unit: batch.flatten(ran) for unit, ran in zip(decoder.costs.units, replay, strict=True)}
+        forward.replay = {unit: batch.flatten(ran) for unit, ran in zip(decoder.costs.units, replay, strict=True)}
     elif config.hold_budget and settings and causal:
         exempt = None if prompt is None else prompt.tokens
-        request.hold = Hold(decoder.costs, settings, config.target_budget(budget), batch, cache, exempt)
-    return request
+        forward.hold = BudgetController(decoder.costs, settings, config.target_budget(budget), batch, cache, exempt)
+    return forward
 
 
 def prompt_budget_of(config: Any, budget: float | None, asked: float | None) -> float | None:
@@ -106,11 +106,11 @@ def _moved(decoder: Any, settings: dict[Unit, Setting], offsets: Tensor | None) 
     return {unit: Setting(own.capacity, own.threshold + by_unit[unit]) for unit, own in settings.items()}
 
 
-def want_only(decoder: Any, request: Request, columns: slice | Tensor) -> None:
+def want_only(decoder: Any, forward: ForwardPass, columns: slice | Tensor) -> None:
     """Let the last layer leave out the tokens of all other columns, unless anything else would see the difference."""
-    batch, config = request.batch, decoder.config
-    seen = request.learning or request.topk or request.wants_states or request.wants_router_logits
-    if seen or request.hold or request.replay or torch.compiler.is_compiling():
+    batch, config = forward.batch, decoder.config
+    seen = forward.learning or forward.topk or forward.wants_states or forward.wants_router_logits
+    if seen or forward.hold or forward.replay or torch.compiler.is_compiling():
         return
     if not config.keep_kv or config.units == ["experts"]:
         return
@@ -119,58 +119,58 @@ def want_only(decoder: Any, request: Request, columns: slice | Tensor) -> None:
         return
     wanted = torch.zeros(batch.length, dtype=torch.bool, device=batch.order.device)
     wanted[columns] = True
-    request.wanted = batch.flatten(wanted.expand(batch.rows, -1)) | batch.first  # attention needs a query in each row
+    forward.wanted = batch.flatten(wanted.expand(batch.rows, -1)) | batch.first  # attention needs a query in each row
 
 
 def run_pass(
     decoder: Any,
-    request: Request,
+    forward: ForwardPass,
     output_routing: bool | None = None,
     engine: str | None = None,
     trace: Trace | None = None,
     **unused: Any,
 ) -> tuple[MoDModelOutput, Engine]:
     """The output, with `routing_loss` for each token, and the engine that made it."""
-    batch, cache = request.batch, request.cache
-    chosen, fallback = choose(engine or decoder.engine, decoder, request)
-    result = chosen.run(decoder, request)
-    if request.hold is not None:
-        request.hold.close()
+    batch, cache = forward.batch, forward.cache
+    chosen, fallback = choose(engine or decoder.engine, decoder, forward)
+    result = chosen.run(decoder, forward)
+    if forward.hold is not None:
+        forward.hold.close()
     stores = () if cache is None or decoder.config.keep_kv else cache.layers
     entries: Any = {index: store.entries for index, store in enumerate(stores) if isinstance(store, RaggedLayer)}
     decisions, work = result.decisions, result.work
-    routed = Routed(request.settings, request.prompt, request.wanted if result.spared else None)
+    routed = Routed(forward.settings, forward.prompt, forward.wanted if result.spared else None)
 
     def report() -> RoutingReport:
-        layers = decoder.stock_layers()
+        layers = decoder.layer_adapters()
         return make_report(decoder.costs, layers, batch, routed, decisions(), entries, chosen.name, work)
 
     if trace is not None:
         trace.passes.append(Pass(chosen.name, fallback, report))
     hidden, logits = batch.unflatten(result.hidden), result.router_logits
-    routing = report() if output_routing or request.masked else None
+    routing = report() if output_routing or forward.masked else None
     output = MoDModelOutput(
         last_hidden_state=hidden,
         cache=cache,
-        hidden_states=(*result.states, hidden) if request.wants_states else None,
-        routing_loss=_routing_loss(decoder, request, decisions(), routing) if request.learning else None,
+        hidden_states=(*result.states, hidden) if forward.wants_states else None,
+        routing_loss=_routing_loss(decoder, forward, decisions(), routing) if forward.learning else None,
         routing=routing if output_routing else None,
         aux_loss=balancing_loss(decoder.backbone, logits) if logits else None,
-        router_logits=tuple(logits) if logits and request.wants_router_logits else None,
+        router_logits=tuple(logits) if logits and forward.wants_router_logits else None,
     )
     return output, chosen
 
 
 def _routing_loss(
-    decoder: Any, request: Request, decisions: dict[Unit, Decision], report: RoutingReport | None
+    decoder: Any, forward: ForwardPass, decisions: dict[Unit, Decision], report: RoutingReport | None
 ) -> Tensor:
-    batch, config, prompt = request.batch, decoder.config, request.prompt
+    batch, config, prompt = forward.batch, decoder.config, forward.prompt
     loss = torch.zeros_like(batch.order, dtype=torch.float32)
-    if decisions and request.topk and not config.random_routing:
+    if decisions and forward.topk and not config.random_routing:
         loss = membership_loss(decisions.values(), batch)
     elif report is not None and config.selection == "threshold":
-        if request.settings:
-            loss = loss + budget_loss(report, batch, config.target_budget(request.budget)).float()
+        if forward.settings:
+            loss = loss + budget_loss(report, batch, config.target_budget(forward.budget)).float()
         if prompt is not None and prompt.settings:
             loss = loss + budget_loss(report, batch, prompt.budget, prompt=True).float()
     # DDP waits for a gradient from every parameter, also from a unit that is dense at this budget.

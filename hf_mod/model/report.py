@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .batch import Batch
 from .flops import Costs, Unit
-from .layer_adapter import StockLayer
+from .layer_adapter import LayerAdapter
 from .prompts import Prompt
 from .selection import Decision
 
@@ -98,7 +98,7 @@ def _discarded(costs: Costs, unit: Unit, runs: Tensor, work: Work, in_sight: Ten
 
 def make_report(
     costs: Costs,
-    layers: Sequence[StockLayer],
+    layers: Sequence[LayerAdapter],
     batch: Batch,
     routed: Routed,
     decisions: dict[Unit, Decision],

@@ -8,7 +8,7 @@ from .report import RoutingReport
 
 class Pass(NamedTuple):
     engine: str
-    fallback: str | None  # why "auto" took the plain path
+    fallback: str | None  # why "auto" took the PyTorch reference
     report: Callable[[], RoutingReport]
 
 

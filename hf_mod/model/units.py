@@ -11,8 +11,8 @@ from .batch import Batch, Tokens
 from .budgets import Setting
 from .configuration_mod import MoDConfig
 from .experts import against_no_ops, mix_experts, pick_experts, share_with_no_ops
-from .kv_cache import GrowingLayer
-from .layer_adapter import StockLayer
+from .kv_cache import ContiguousLayer
+from .layer_adapter import LayerAdapter
 from .routers import Route
 from .selection import Decision, Group, Rule, decide_groups, split
 
@@ -22,10 +22,10 @@ class Stage:
     """A unit and all that one forward pass needs to run it. Each run of it needs its own `router_logits`."""
 
     config: MoDConfig
-    layer: StockLayer
+    layer: LayerAdapter
     kind: str
     batch: Batch
-    store: GrowingLayer | None = None
+    store: ContiguousLayer | None = None
     in_place: bool = False  # whether nothing else needs the stream as it was
     rule: Rule | None = None
     router_logits: list[Tensor] | None = None  # takes those of a mixture of experts, if any token reaches it

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, StaticCache
 
-from .engine import Request, Result
+from .engine import ForwardPass, Result
 from .errors import MoDError
 from .kv_cache import RaggedLayer, prepare_cache
 from .outputs import MoDModelOutput
@@ -16,24 +16,24 @@ _EXTRAS = "labels", "output_routing", "trace", "output_hidden_states", "output_a
 
 
 class TorchEngine(PlainEngine):
-    """The plain path. An accelerator waits for launches, so there a pass with nothing to route makes only stock's."""
+    """The reference. An accelerator waits for launches, so there a pass with nothing to route makes only stock's."""
 
-    def run(self, decoder: Any, request: Request) -> Result:
-        if request.batch.order.is_cuda and backbone_can_run(decoder, request):
-            return run_backbone(decoder, request)
-        return super().run(decoder, request)
+    def run(self, decoder: Any, forward: ForwardPass) -> Result:
+        if forward.batch.order.is_cuda and backbone_can_run(decoder, forward):
+            return run_backbone(decoder, forward)
+        return super().run(decoder, forward)
 
 
-def backbone_can_run(decoder: Any, request: Request) -> bool:
-    batch, wants_more = request.batch, request.wants_states or request.wants_router_logits
-    if request.settings or request.prompt or request.stream is not None or decoder.training or wants_more:
+def backbone_can_run(decoder: Any, forward: ForwardPass) -> bool:
+    batch, wants_more = forward.batch, forward.wants_states or forward.wants_router_logits
+    if forward.settings or forward.prompt or forward.stream is not None or decoder.training or wants_more:
         return False
-    ragged = request.cache is not None and any(isinstance(layer, RaggedLayer) for layer in request.cache.layers)
+    ragged = forward.cache is not None and any(isinstance(layer, RaggedLayer) for layer in forward.cache.layers)
     return batch.start is None and len(batch.order) > 0 and not ragged
 
 
-def run_backbone(decoder: Any, request: Request) -> Result:
-    batch, cache = request.batch, request.cache
+def run_backbone(decoder: Any, forward: ForwardPass) -> Result:
+    batch, cache = forward.batch, forward.cache
     # Without a mask or a cache, Transformers would take any gap in the positions for the start of a document.
     masked = batch.padded or (cache is None and batch.positions is not batch.order)
     mask, positions = batch.column_order >= 0 if masked else None, batch.unflatten(batch.positions)

@@ -1,4 +1,4 @@
-"""The text to learn from: the user's, mixed with varied text."""
+"""The text to learn from: the user's, mixed with synthetic text."""
 
 import json
 import re
@@ -11,7 +11,7 @@ import tiny
 import torch
 
 from hf_mod import MoDError
-from hf_mod.calibration.mixing import UserSamples, mixed_samples, varied_samples
+from hf_mod.calibration.mixing import UserSamples, mixed_samples, synthetic_samples
 from hf_mod.calibration.synthetic import facts, library, passages, windows
 from hf_mod.calibration.synthetic.author import KINDS
 from hf_mod.calibration.synthetic.passages import LONGEST_REPEAT, Opening, continuations
@@ -38,7 +38,7 @@ def test_every_document_has_a_prompt_and_then_an_answer(name, length, tokenizer)
     chosen = tokenizer and tiny.tokenizer()
     if tokenizer == "base":
         chosen.chat_template = None
-    samples = varied_samples(small(name, max_position_embeddings=length), chosen, 16, length, 0)
+    samples = synthetic_samples(small(name, max_position_embeddings=length), chosen, 16, length, 0)
     assert samples.ids.shape == (16, length)
     assert set(samples.kinds) == (set(KINDS) if tokenizer else {"prose", "quotes"})
     assert samples.tokens > 0.9 * 16 * length

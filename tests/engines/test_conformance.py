@@ -1,7 +1,7 @@
-"""Every engine computes what the plain path computes in float64.
+"""Every engine computes what the PyTorch reference computes in float64.
 
-Rounding can flip a threshold. So an engine routes for itself, the plain path replays its decisions, and the decisions
-are then checked against the plain path's margins wherever those are clear.
+Rounding can flip a threshold. So an engine routes for itself, the reference replays its decisions, and the decisions
+are then checked against the PyTorch reference's margins wherever those are clear.
 """
 
 import copy

@@ -13,7 +13,7 @@ from transformers import LlamaConfig
 from hf_mod import MoDConfig, MoDForCausalLM
 from hf_mod.engines import plan as plans
 from hf_mod.model.budgets import Setting
-from hf_mod.model.engine import Request
+from hf_mod.model.engine import ForwardPass
 from hf_mod.model.prompts import Prompt
 
 pytestmark = [needs_triton, pytest.mark.usefixtures("no_grad")]
@@ -31,7 +31,7 @@ def run_every_kind_of_pass(hopper):
         plan = plans._lower(decoder)
     batch = decoder.batch(torch.zeros(1, 1000, dtype=torch.long, device="meta"))
     settings, x = dict.fromkeys(plan.routing, Setting(0.5, 0.0)), decoder.embed(batch)
-    request = Request(batch, decoder.units(settings), settings, prompt=Prompt(batch.order < 984, settings, 0.5))
+    request = ForwardPass(batch, decoder.units(settings), settings, prompt=Prompt(batch.order < 984, settings, 0.5))
     with mock.patch.object(sorting.Sorted, "count", 500):
         for gathers in (True, False):
             prefill.Prefill(plan, request, x, "none", gathers).run()

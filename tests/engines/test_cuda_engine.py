@@ -214,12 +214,12 @@ def test_auto_falls_back_and_says_why(target, monkeypatch):
         assert "Failed to find C compiler" in fallback(build(target))
     with mock.patch.object(Prefill, "run", wrong):
         model = build(target)
-        assert "differ from the plain path" in fallback(model)
-    with pytest.raises(MoDError, match="differ from the plain path"):
+        assert "differ from the PyTorch reference" in fallback(model)
+    with pytest.raises(MoDError, match="differ from the PyTorch reference"):
         model(ids)
     with mock.patch.object(check, "time", mock.Mock(perf_counter=iter([0, 0] * 3 + [0, 2, 0, 1]).__next__)):
         model = build(target)
-        assert "2000.0 ms where the plain path took 1000.0" in fallback(model)
+        assert "2000.0 ms where the PyTorch reference took 1000.0" in fallback(model)
     assert model(ids, output_routing=True).routing.engine == "cuda"  # when named, it runs though it is slower
     with mock.patch.object(check, "time", mock.Mock(perf_counter=iter([0, 0] * 3 + [0, 1, 0, 2]).__next__)):
         assert fallback(build(target)) is None

@@ -262,7 +262,7 @@ def test_a_named_engine_runs_the_teacher_and_the_evaluations(train, run, convert
 )
 def test_a_named_engine_refuses_before_any_text_is_sampled(options, complaint, converted, tmp_path, monkeypatch):
     Witness(monkeypatch, refuses=lambda request: torch.is_autocast_enabled("cpu"))
-    monkeypatch.setattr("hf_mod.finetune.texts.varied_samples", lambda *_: pytest.fail("The work has started."))
+    monkeypatch.setattr("hf_mod.finetune.texts.synthetic_samples", lambda *_: pytest.fail("The work has started."))
     with pytest.raises(MoDError, match=complaint):
         finetune(converted, tmp_path / "out", engine="cpu", **options)
     assert not list(tmp_path.iterdir())

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from hf_mod.data.samples import Samples
 from hf_mod.finetune import objective
 from hf_mod.finetune.batches import Totals
-from hf_mod.finetune.budget_controller import Steering
+from hf_mod.finetune.budget_controller import BudgetController
 from hf_mod.finetune.settings import resolve
 from hf_mod.finetune.student import Student
 
@@ -20,10 +20,10 @@ TOTALS = Totals(300, 225)
 def make(name, mix, **settings):
     model = tiny.routed(name, routing_loss_weight=0.0)
     teacher = tiny.routed(name, seed=1, budget=1.0).requires_grad_(False)
-    student, steering = Student(model, teacher, resolve(settings)), Steering(model.model, {False: None})
+    student, controller = Student(model, teacher, resolve(settings)), BudgetController(model.model, {False: None})
     student.learning()
-    steering.prices = [0.0]
-    return objective.Objective(student, steering, mix), [p for p in model.parameters() if p.requires_grad]
+    controller.prices = [0.0]
+    return objective.Objective(student, controller, mix), [p for p in model.parameters() if p.requires_grad]
 
 
 @pytest.mark.parametrize("name", ["gemma2", "llama-biased"])
@@ -57,7 +57,7 @@ def test_checkpointing_recomputes_and_changes_no_gradient(train):
         loss, parameters = make("llama", 0.0, train=train, gradient_checkpointing=checkpointing)
         loss.student.model.model.backbone.layers[1].mlp.up_proj.register_forward_pre_hook(lambda *_: calls.append(1))
         loss(WINDOWS, TOTALS, 0).total.backward()
-        gradients.append([p.grad for p in (*parameters, loss.steering.moves)])
+        gradients.append([p.grad for p in (*parameters, loss.controller.moves)])
     assert len(calls) == 3
     assert gradients[0][-1].any()
     torch.testing.assert_close(*gradients)

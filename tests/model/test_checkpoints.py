@@ -139,7 +139,7 @@ def test_a_resized_vocabulary_survives_saving(name, tmp_path):
 
 @llama_and_gpt2
 def test_offloaded_weights(name, tmp_path):
-    """With engine="auto", which has to leave them to the plain path."""
+    """With engine="auto", which has to leave them to the PyTorch reference."""
     model = single(name)
     model.save_pretrained(tmp_path)
     placement = {"device_map": "auto", "max_memory": {"cpu": 90_000}, "offload_folder": tmp_path / "offloaded"}

@@ -1,4 +1,4 @@
-"""Every family, preset and attention function: the plain path against the stock model and the slow reference."""
+"""Every family, preset and attention function: the PyTorch reference against the stock model and the slow reference."""
 
 from contextlib import nullcontext
 

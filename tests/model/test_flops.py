@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 def counted(model, ids, *arguments, **options):
     """The output, and the FLOPs of the decoder's projections. Attention and RoPE use batched products, left out.
 
-    The counter sees only PyTorch's operators, so the pass takes the plain path.
+    The counter sees only PyTorch's operators, so the pass takes the PyTorch reference.
     """
     with FlopCounterMode(display=False) as counter:
         output = model(ids, *arguments, output_routing=True, engine="torch", **options)

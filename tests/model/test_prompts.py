@@ -30,7 +30,7 @@ def close(ours, theirs):
 
 
 def assert_as_one_pass(model, output, mask=None, **options):
-    """Each row's logits are those of one uncached pass over that row alone, on the plain path."""
+    """Each row's logits are those of one uncached pass over that row alone, on the PyTorch reference."""
     logits = torch.stack(output.logits, 1)
     steps = logits.shape[1]
     for row, text in enumerate(output.sequences):

@@ -8,9 +8,9 @@ from torch._dynamo.testing import CompileCounter
 from transformers import CompileConfig, StaticCache
 
 from hf_mod import MoDError
-from hf_mod.model.engine_registry import PLAIN
+from hf_mod.model.engine_registry import REFERENCE
 from hf_mod.model.kv_cache import prepare_cache
-from hf_mod.model.passes import make_request
+from hf_mod.model.passes import make_pass
 from hf_mod.model.unrouted import backbone_can_run, run_backbone
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -63,14 +63,14 @@ def test_the_backbone_stands_in_for_the_plain_path(name):
     decoder = tiny.routed(name).model
 
     def request(ids, mask=None, positions=None, cache=None, budget=1.0):
-        return make_request(decoder, decoder.batch(ids, mask, positions, cache), cache, False, budget)
+        return make_pass(decoder, decoder.batch(ids, mask, positions, cache), cache, False, budget)
 
     def hidden(run):
         cache, gaps = prepare_cache(decoder.config, None), torch.tensor([[0, 1, 2, 7, 8, 9, 20, 21, 22]])
         pieces = [run(decoder, request(IDS[:, a:b], MASK[:, :b], cache=cache)) for a, b in ((0, 7), (7, 8), (8, 9))]
         return [result.hidden for result in (*pieces, run(decoder, request(IDS, positions=gaps)))]
 
-    close(hidden(run_backbone), hidden(PLAIN.run))
+    close(hidden(run_backbone), hidden(REFERENCE.run))
     assert backbone_can_run(decoder, request(IDS, MASK))
     assert not backbone_can_run(decoder, request(IDS, budget=0.75))
     assert not backbone_can_run(decoder, request(IDS, positions=torch.arange(9)[None] % 4))

@@ -8,10 +8,10 @@ from random import Random
 from typing import NamedTuple
 
 from hf_mod.calibration.synthetic import facts, library, openings
+from hf_mod.calibration.synthetic.facts import Fact
 from hf_mod.calibration.synthetic.names import Blanks
 from hf_mod.calibration.synthetic.passages import Opening
 from hf_mod.calibration.synthetic.problems import problem
-from hf_mod.calibration.synthetic.questions import Fact
 from hf_mod.calibration.synthetic.quotes import QUOTES, with_quotes
 from hf_mod.calibration.synthetic.writer import Document, Writer
 from hf_mod.data.samples import prompt_length
@@ -110,54 +110,54 @@ class Author:
                 if self.rng.random() < 0.5:
                     yield next(statements)
 
-    def sampled(self, topic: str, room: int) -> Document:
+    def sampled(self, topic: str, capacity: int) -> Document:
         passages = (self._text(topic) + "\n\n" for _ in count())
-        return self.writer.plain("".join(self.writer.enough(passages, room - SHORTEST_DOCUMENT // 2)))
+        return self.writer.plain("".join(self.writer.enough(passages, capacity - SHORTEST_DOCUMENT // 2)))
 
-    def chat(self, room: int) -> Document:
+    def chat(self, capacity: int) -> Document:
         return self._passage("chat")
 
-    def code(self, room: int) -> Document:
-        return self.writer.filled(self._library(), room)
+    def code(self, capacity: int) -> Document:
+        return self.writer.filled(self._library(), capacity)
 
-    def worked_problems(self, room: int) -> Document:
+    def worked_problems(self, capacity: int) -> Document:
         """As on a page of exercises."""
         layout = self.rng.choice(("Exercise {0}. {1}\nSolution. {2}\n\n", "{1}\n{2}\n\n", "Q{0}: {1}\n\nA: {2}\n\n"))
-        return self.writer.filled((layout.format(number, *problem(self.rng)) for number in count(1)), room)
+        return self.writer.filled((layout.format(number, *problem(self.rng)) for number in count(1)), capacity)
 
-    def posed_problems(self, room: int) -> Document:
+    def posed_problems(self, capacity: int) -> Document:
         """The problems are all in the prompt, so their solutions need its numbers."""
-        posed = self.writer.enough((problem(self.rng) for _ in count()), min(room, 512), "".join)
+        posed = self.writer.enough((problem(self.rng) for _ in count()), min(capacity, 512), "".join)
         request, answer = (
             "\n\n".join(f"({number}) {text}" for number, text in enumerate(texts, 1))
             for texts in zip(*posed, strict=True)
         )
         return self.writer.dialogue([(request, answer)], self.rng)
 
-    def questions(self, source: Iterator[Fact], room: int) -> Document:
+    def questions(self, source: Iterator[Fact], capacity: int) -> Document:
         """A document, and questions about any part of it. The prompt ends with the first question."""
         rng = self.rng
-        document = self.writer.enough(source, room * 5 // 8, lambda fact: fact.text.rstrip(" "))
+        document = self.writer.enough(source, capacity * 5 // 8, lambda fact: fact.text.rstrip(" "))
         turns = [(fact.question, fact.answer) for fact in document if fact.question]
         rng.shuffle(turns)
         turns[0] = self._framed("".join(fact.text for fact in document), turns[0][0]), turns[0][1]
         return self.writer.dialogue(turns, rng, template=rng.random() < 0.8)
 
-    def quotes(self, room: int) -> Document:
+    def quotes(self, capacity: int) -> Document:
         made_up = self.rng.choice((facts.statements, facts.rows))(self.rng)
         parts = self._library() if self.rng.random() < 0.3 else (fact.text for fact in made_up)
-        return Document(with_quotes(self.writer.filled(parts, room).ids, self.rng))
+        return Document(with_quotes(self.writer.filled(parts, capacity).ids, self.rng))
 
 
 def _sampled(topic: str) -> Recipe:
-    return Recipe(topic, lambda author, room: author.sampled(topic, room), topic)
+    return Recipe(topic, lambda author, capacity: author.sampled(topic, capacity), topic)
 
 
 def _questions(source: Callable[[Random], Iterator[Fact]]) -> Recipe:
-    return Recipe("questions", lambda author, room: author.questions(source(author.rng), room))
+    return Recipe("questions", lambda author, capacity: author.questions(source(author.rng), capacity))
 
 
-_PLANTED = Recipe("questions", lambda author, room: author.questions(author.planted(), room), "prose", 0.5)
+_PLANTED = Recipe("questions", lambda author, capacity: author.questions(author.planted(), capacity), "prose", 0.5)
 
 # Each kind's recipes take turns, and so do the kinds: a kind has one window for each recipe here.
 KINDS = {

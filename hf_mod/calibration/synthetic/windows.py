@@ -1,4 +1,4 @@
-"""Windows of varied text: which kind each holds, and how documents fill it."""
+"""Windows of synthetic text: which kind each holds, and how documents fill it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle, islice
@@ -31,13 +31,13 @@ def in_turn(weights: Mapping[str, float]) -> Iterator[str]:
         yield name
 
 
-def varied_sets(
+def synthetic_sets(
     model: MoDForCausalLM, tokenizer: Any, counts: Sequence[int], length: int, seed: int, alone: bool
 ) -> list[list[Samples]]:
     """For each count, that many windows. The sets share no sampled text, but are sampled together."""
     if (tokens := sum(counts) * length) > MOST_TOKENS:
         raise MoDError(
-            f"This needs {tokens:,} tokens of varied text, and the limit is {MOST_TOKENS:,}. "
+            f"This needs {tokens:,} tokens of synthetic text, and the limit is {MOST_TOKENS:,}. "
             "Ask for fewer tokens or windows, or give --data and lower --mix."
         )
     if tokenizer is None or not tokenizer("a", add_special_tokens=False)["input_ids"]:
@@ -66,14 +66,14 @@ def _recipes(count: int, alone: bool) -> list[Recipe]:
 
 def _window(author: Author, recipe: Recipe) -> Samples:
     """A document that is cut off before its answer counts as plain text."""
-    documents, room = [], author.length
-    while room >= min(SHORTEST_DOCUMENT, author.length):
-        ids, prompt = recipe.write(author, room)
-        tokens = torch.tensor(ids[:room] or [0])
+    documents, capacity = [], author.length
+    while capacity >= min(SHORTEST_DOCUMENT, author.length):
+        ids, prompt = recipe.write(author, capacity)
+        tokens = torch.tensor(ids[:capacity] or [0])
         positions = torch.arange(len(tokens))
         documents.append(Example(tokens, positions, positions >= 0, positions >= max(1, prompt)))
-        room -= len(tokens)
-    window = Example(*(pad(torch.cat(field), (0, room)) for field in zip(*documents, strict=True)))
+        capacity -= len(tokens)
+    window = Example(*(pad(torch.cat(field), (0, capacity)) for field in zip(*documents, strict=True)))
     return Samples.from_examples([window], recipe.kind)
 
 

@@ -49,7 +49,7 @@ class Writer:
         if template and self.tokenizer.chat_template:
             roles = "user", "assistant"
             messages = [{"role": r, "content": said} for turn in turns for r, said in zip(roles, turn, strict=True)]
-            chat = render_chat(Chat(messages, "The varied text"), self.tokenizer)
+            chat = render_chat(Chat(messages, "The synthetic text"), self.tokenizer)
             text, start = chat.text, chat.answers[0][0] if chat.answers else 0
         else:
             asks, replies = rng.choice(SPEAKERS)

@@ -12,7 +12,7 @@ from huggingface_hub.file_download import repo_folder_name
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hf_mod.checkpoint.source.model_location import Place
+from hf_mod.checkpoint.source.model_location import ModelLocation
 from hf_mod.checkpoint.source.weights import short_name
 from hf_mod.checkpoint.stored import WEIGHT_FILES, Stored, fetch_weights, in_folder, open_weights
 from hf_mod.model.errors import MoDError
@@ -97,17 +97,17 @@ def describe_layers(config: PreTrainedConfig, model: PreTrainedModel) -> None:
         config.mlp_only_layers, config.decoder_sparse_step = plain, 1
 
 
-def possible_places(model: PreTrainedModel) -> list[Place]:
+def possible_locations(model: PreTrainedModel) -> list[ModelLocation]:
     """Where it may have been loaded from. A model remembers its folder or repo, but no subfolder or revision."""
     if not (name := model.name_or_path):
         return []
-    root = Place(name)
+    root = ModelLocation(name)
     tops: dict[Path, str | None] = {Path(name): None}
     if not root.is_local:
         cache = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"), "snapshots")
         tops = {top: top.name for top in sorted(cache.glob("*"))}
     folders = {
-        file.parent: Place(name, file.parent.relative_to(top).as_posix(), revision)
+        file.parent: ModelLocation(name, file.parent.relative_to(top).as_posix(), revision)
         for top, revision in tops.items()
         for depth in range(3)
         for file in sorted(top.glob("*/" * depth + "config.json"))

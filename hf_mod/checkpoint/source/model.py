@@ -14,7 +14,7 @@ from hf_mod.checkpoint.devices import pick_device, pick_dtype
 from hf_mod.checkpoint.loading import open_model, with_adapter
 from hf_mod.checkpoint.names import explained, public_name, read_json
 from hf_mod.checkpoint.source import in_memory
-from hf_mod.checkpoint.source.model_location import Place
+from hf_mod.checkpoint.source.model_location import ModelLocation
 from hf_mod.checkpoint.source.parity import live_logits, stored_logits
 from hf_mod.checkpoint.source.side_files import read_generation_config, read_tokenizer
 from hf_mod.checkpoint.source.weights import Weights, empty_model, short_name
@@ -45,23 +45,23 @@ class Source:
 
     def __init__(self, source: Any, subfolder: str | None = None, revision: str | None = None) -> None:
         self.model: PreTrainedModel | None = None
-        self.adapter: Place | None = None
+        self.adapter: ModelLocation | None = None
         self.remarks: list[str] = []
         if isinstance(source, torch.nn.Module):
             if subfolder is not None or revision is not None:
                 raise MoDError("subfolder and source_revision say what to load, and this model is loaded already.")
             self.model = in_memory.unwrapped(source)
-            named = self.place = Place(self.model.name_or_path)
+            named = self.location = ModelLocation(self.model.name_or_path)
             fields = self.model.config.to_dict()
         else:
-            named = self.place = Place(source, subfolder, revision)
+            named = self.location = ModelLocation(source, subfolder, revision)
             if file := named.find("adapter_config.json"):
                 self.adapter = named
                 if not (named.is_local and named.find("config.json")):
-                    self.place = Place(base_of(named.name, file), revision=_base_revision(file))
-            fields = read_config(self.place.name, **self.place.access)
+                    self.location = ModelLocation(base_of(named.name, file), revision=_base_revision(file))
+            fields = read_config(self.location.name, **self.location.access)
         self.name = public_name(named.root) if named.root else None
-        self.label = self.place.name or "the model"
+        self.label = self.location.name or "the model"
         if fields["model_type"] == MoDConfig.model_type:
             raise MoDError(f"{self.label} is already converted. Use --budget, or `hf-mod finetune`, to change it.")
         self.multimodal = fields["model_type"] == MULTIMODAL
@@ -75,7 +75,7 @@ class Source:
     def _backbone_config(self) -> PreTrainedConfig:
         if self.model is None:
             with explained(self.label):
-                config = AutoConfig.from_pretrained(self.place.name, trust_remote_code=False, **self.place.access)
+                config = AutoConfig.from_pretrained(self.location.name, trust_remote_code=False, **self.location.access)
         else:
             config = copy.deepcopy(self.model.config)
         if self.multimodal:  # the outer model has the head, and never caps its logits
@@ -91,9 +91,11 @@ class Source:
         return config
 
     @property
-    def places(self) -> list[Place]:
+    def locations(self) -> list[ModelLocation]:
         """Where its files come from. The first that has a file wins."""
-        return [self.place] if self.adapter is None or self.adapter is self.place else [self.adapter, self.place]
+        return (
+            [self.location] if self.adapter is None or self.adapter is self.location else [self.adapter, self.location]
+        )
 
     def remark(self, text: str) -> None:
         self.remarks.append(text)
@@ -102,8 +104,8 @@ class Source:
     def tokenizer(self, trust_remote_code: bool) -> Any:
         """Its own, or None."""
         if self.model is None:
-            return self._first_tokenizer(self.places, trust_remote_code)
-        found = [self._first_tokenizer([place], trust_remote_code) for place in self._loaded_from]
+            return self._first_tokenizer(self.locations, trust_remote_code)
+        found = [self._first_tokenizer([location], trust_remote_code) for location in self._loaded_from]
         if len({_identity(tokenizer) for tokenizer in found}) > 1:
             raise MoDError(
                 f"{self.label} has several tokenizers, in subfolders or revisions, and the model does not say which is "
@@ -112,21 +114,21 @@ class Source:
         return found[0] if found else None
 
     @cached_property
-    def _loaded_from(self) -> list[Place]:
-        return [] if self.model is None else in_memory.possible_places(self.model)
+    def _loaded_from(self) -> list[ModelLocation]:
+        return [] if self.model is None else in_memory.possible_locations(self.model)
 
-    def _first_tokenizer(self, places: list[Place], trust_remote_code: bool) -> Any:
-        above = [Place(place.root, None, place.revision) for place in places if place.subfolder]
-        for place in places + above:
-            if (tokenizer := read_tokenizer(place, trust_remote_code)) is not None:
-                if place in above:
-                    note(f"The subfolder has no tokenizer, so that of {place.root} is used.")
+    def _first_tokenizer(self, locations: list[ModelLocation], trust_remote_code: bool) -> Any:
+        above = [ModelLocation(location.root, None, location.revision) for location in locations if location.subfolder]
+        for location in locations + above:
+            if (tokenizer := read_tokenizer(location, trust_remote_code)) is not None:
+                if location in above:
+                    note(f"The subfolder has no tokenizer, so that of {location.root} is used.")
                 return tokenizer
         return None
 
     def _generation_config(self) -> GenerationConfig:
         given = None if self.model is None else copy.deepcopy(self.model.generation_config)
-        config = given or read_generation_config(self.places)
+        config = given or read_generation_config(self.locations)
         if (kind := config.cache_implementation) not in (None, "dynamic", "hybrid"):
             self.remark(
                 f'The generation config\'s cache_implementation="{kind}" is left out: routing has its own cache.'
@@ -158,7 +160,7 @@ class Source:
     def _files(self) -> list[Path]:
         singles = (self._named_weights.removesuffix(".index.json"),) if self._named_weights else WEIGHT_FILES
         with explained(self.label):
-            return fetch_weights(self.label, self.place.find, singles)
+            return fetch_weights(self.label, self.location.find, singles)
 
     def _match(self, stored: dict[str, Stored]) -> None:
         with explained(self.label):
@@ -172,9 +174,9 @@ class Source:
         if self.weights.left_out and left_out not in self.remarks:
             self.remark(left_out)
 
-    def _with_adapter(self, adapter: Place) -> PreTrainedModel:
-        if self.multimodal and adapter is not self.place:  # the adapter's names are those of the whole model
-            base = open_model(self.place.name, "cpu", "auto", **self.place.access)[0]
+    def _with_adapter(self, adapter: ModelLocation) -> PreTrainedModel:
+        if self.multimodal and adapter is not self.location:  # the adapter's names are those of the whole model
+            base = open_model(self.location.name, "cpu", "auto", **self.location.access)[0]
         else:
             base = self._assemble(self._mapped(), "auto", "cpu")
         if not any(map(adapter.find, ("adapter_model.safetensors", "adapter_model.bin"))):
@@ -184,8 +186,8 @@ class Source:
     @property
     def loads_by_name(self) -> bool:
         """Whether `from_pretrained(name)` gives this model. Ask once it is open."""
-        places = self._loaded_from if self.adapter is None and self.model is not None else self.places
-        hidden = any(place.subfolder for place in places) or self.place.revision is not None
+        locations = self._loaded_from if self.adapter is None and self.model is not None else self.locations
+        hidden = any(location.subfolder for location in locations) or self.location.revision is not None
         return not (hidden or self.adapted or self.weights.renamed)
 
     def load(self, device: Any, dtype: Any, device_map: Any = None, own: bool = False) -> PreTrainedModel:
@@ -201,9 +203,9 @@ class Source:
         elif self.weights.renamed:
             state = self._mapped()
         else:
-            options = {"config": copy.deepcopy(self.config), "device_map": device_map or device, **self.place.access}
+            options = {"config": copy.deepcopy(self.config), "device_map": device_map or device, **self.location.access}
             options["config"].transformers_weights = self._named_weights
-            model = open_model(self.place.name, device, dtype, **options)[0]
+            model = open_model(self.location.name, device, dtype, **options)[0]
             vars(model.config).pop("transformers_weights")
             return model.requires_grad_(False)
         return self._assemble(state, pick_dtype(dtype, device), device_map or device)

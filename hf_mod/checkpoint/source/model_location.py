@@ -14,7 +14,7 @@ from hf_mod.checkpoint.names import HUB_ID, Name, explained
 from hf_mod.model.errors import MoDError
 
 
-class Place:
+class ModelLocation:
     """It keeps track of the files that have been asked for, so that the others can be named."""
 
     def __init__(self, root: Name, subfolder: str | None = None, revision: str | None = None) -> None:

@@ -6,28 +6,28 @@ from jinja2 import TemplateSyntaxError
 from transformers import GenerationConfig
 
 from hf_mod.checkpoint.names import explained, read_json
-from hf_mod.checkpoint.source.model_location import Place
+from hf_mod.checkpoint.source.model_location import ModelLocation
 from hf_mod.checkpoint.text import TOKENIZER_FILES, find_tokenizer
 from hf_mod.model.errors import MoDError
 
 _WITH_TOKENIZER = "special_tokens_map.json", "added_tokens.json", "merges.txt", "chat_template.jinja"
 
 
-def read_tokenizer(place: Place, trust_remote_code: bool) -> Any:
+def read_tokenizer(location: ModelLocation, trust_remote_code: bool) -> Any:
     """None if there is none."""
-    if not any(map(place.find, TOKENIZER_FILES)):
+    if not any(map(location.find, TOKENIZER_FILES)):
         return None
-    templates = [name for name in place.unused() if name.startswith("additional_chat_templates/")]
+    templates = [name for name in location.unused() if name.startswith("additional_chat_templates/")]
     for name in (*TOKENIZER_FILES, *_WITH_TOKENIZER, *templates):
-        if (file := place.find(name)) and name.endswith(".json"):
+        if (file := location.find(name)) and name.endswith(".json"):
             read_json(file)
-    tokenizer = find_tokenizer(place.name, trust_remote_code, **place.access)
-    place.used.update(tokenizer.vocab_files_names.values())
+    tokenizer = find_tokenizer(location.name, trust_remote_code, **location.access)
+    location.used.update(tokenizer.vocab_files_names.values())
     # Checkpoints that take pictures too can keep the template with their processor's files.
-    if not tokenizer.chat_template and (file := place.find("chat_template.json")):
+    if not tokenizer.chat_template and (file := location.find("chat_template.json")):
         tokenizer.chat_template = read_json(file).get("chat_template")
     if tokenizer.chat_template:
-        _check_template(tokenizer, place.name)
+        _check_template(tokenizer, location.name)
     return tokenizer
 
 
@@ -40,13 +40,13 @@ def _check_template(tokenizer: Any, owner: str) -> None:
         return
 
 
-def read_generation_config(places: list[Place]) -> GenerationConfig:
+def read_generation_config(locations: list[ModelLocation]) -> GenerationConfig:
     """The first that there is. Without any, older models have these settings in their config."""
-    for place in places:
-        if file := place.find("generation_config.json"):
+    for location in locations:
+        if file := location.find("generation_config.json"):
             with explained(file):
                 return GenerationConfig.from_dict(read_json(file))
-    with explained(places[-1].name):
+    with explained(locations[-1].name):
         return GenerationConfig.from_pretrained(
-            places[-1].name, "config.json", _from_model_config=True, **places[-1].access
+            locations[-1].name, "config.json", _from_model_config=True, **locations[-1].access
         )

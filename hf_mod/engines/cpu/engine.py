@@ -1,6 +1,5 @@
 """The CPU engine as the model sees it."""
 
-import os
 from typing import Any
 
 import torch
@@ -8,32 +7,30 @@ from torch import Tensor, nn
 
 from hf_mod.engines import plan as plans
 from hf_mod.engines.plan import Plan
-from hf_mod.model.engine import Request, Result
-
-IMPORTED_BY = os.getpid()  # any other process is a fork
+from hf_mod.model.engine import ForwardPass, Result
 
 
 class CpuEngine:
     name = "cpu"
     device_type: str | None = "cpu"
 
-    def refusal(self, decoder: Any, request: Request, named: bool) -> str | None:
-        plan = plans.plan_for(decoder, request, "cpu")
+    def refusal(self, decoder: Any, forward: ForwardPass, named: bool) -> str | None:
+        plan = plans.plan_for(decoder, forward, "cpu")
         if isinstance(plan, str):
             return plan
         if "cpu refusal" not in plan.derived:
             plan.derived["cpu refusal"] = _unreadable(plan)
-        given = request.batch.embeds if request.stream is None else request.stream
+        given = forward.batch.embeds if forward.stream is None else forward.stream
         if given is not None and given.shape[-1] != plan.shape.width:
             return f"the input has a width of {given.shape[-1]}, and the model of {plan.shape.width}"
         return plan.derived["cpu refusal"]
 
-    def run(self, decoder: Any, request: Request) -> Result:
-        from hf_mod.engines.cpu import forward
+    def run(self, decoder: Any, forward: ForwardPass) -> Result:
+        from hf_mod.engines.cpu.forward import run
 
-        return forward.run(decoder, plans.checked_plan(decoder), request)
+        return run(decoder, plans.checked_plan(decoder), forward)
 
-    def product(self, module: nn.Module, x: Tensor) -> Tensor | None:
+    def matmul(self, module: nn.Module, x: Tensor) -> Tensor | None:
         if not x.is_cpu or x.dtype not in plans.FLOATS or plans.interception(x.device):
             return None
         try:
@@ -44,7 +41,7 @@ class CpuEngine:
             return None
         from hf_mod.engines.cpu import forward
 
-        return forward.product(matrix, x)
+        return forward.matmul(matrix, x)
 
     def forget(self, decoder: Any) -> None:
         plans.forget(decoder)

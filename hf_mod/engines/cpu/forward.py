@@ -13,10 +13,10 @@ from hf_mod.engines.cpu.launch import launch
 from hf_mod.engines.cpu.tables import Tables, filled, matrix_record
 from hf_mod.engines.pages import PagedLayer
 from hf_mod.engines.plan import Matrix, Plan
-from hf_mod.model.engine import Request, Result
+from hf_mod.model.engine import ForwardPass, Result
 from hf_mod.model.errors import MoDError
 from hf_mod.model.flops import Unit
-from hf_mod.model.kv_cache import GrowingLayer, RaggedLayer
+from hf_mod.model.kv_cache import ContiguousLayer, RaggedLayer
 from hf_mod.model.selection import Decision, random_scores
 
 GATES = {"none": records.NO_GATE, "sigmoid": records.SIGMOID, "raw": records.RAW}
@@ -25,13 +25,13 @@ CPU = torch.device("cpu")
 
 
 class _Pass:
-    def __init__(self, decoder: Any, plan: Plan, request: Request) -> None:
+    def __init__(self, decoder: Any, plan: Plan, forward: ForwardPass) -> None:
         if "cpu" not in plan.derived:
             plan.derived["cpu"] = Tables(plan)
-        self.plan, self.request, self.config = plan, request, decoder.config
+        self.plan, self.forward, self.config = plan, forward, decoder.config
         self.tables: Tables = plan.derived["cpu"]
-        self.batch = batch = request.batch
-        x = decoder.embed(batch, torch.float32) if request.stream is None else request.stream
+        self.batch = batch = forward.batch
+        x = decoder.embed(batch, torch.float32) if forward.stream is None else forward.stream
         self.x = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         self.tokens, self.columns = len(x), batch.past + batch.length
         self.held: list[Any] = []  # all that the kernels have the address of
@@ -65,7 +65,7 @@ class _Pass:
         fields = {"tokens": self.tokens, "rows": batch.rows, "length": batch.length, "past": batch.past}
         fields |= {"cells": address(batch.cells), "order": address(batch.order), "first": address(batch.first)}
         fields |= {"start": address(batch.start), "column_order": address(batch.column_order if batch.padded else None)}
-        prompt = self.request.prompt
+        prompt = self.forward.prompt
         fields["prompt"] = address(np.zeros(self.tokens, bool) if prompt is None else prompt.tokens)
         if batch.rotary and self.tables.rotary_kinds:
             angles = torch.stack([part for kind in self.tables.rotary_kinds for part in batch.rotary[kind]])
@@ -73,23 +73,23 @@ class _Pass:
         return fields
 
     def _selection(self) -> dict[str, int]:
-        request, address, size = self.request, self._address, (len(self.request.units), self.tokens)
+        forward, address, size = self.forward, self._address, (len(self.forward.units), self.tokens)
         self.scores, self.keeps = np.empty((2, *size), np.float32), np.empty(size, bool)
         start = address(self.scores)
         fields = {"scores": start, "margins": start + self.scores.nbytes // 2, "keeps": address(self.keeps)}
-        fields["thresholds"] = address(request.thresholds, torch.float32)
+        fields["thresholds"] = address(forward.thresholds, torch.float32)
         if self.config.random_routing:
             random = torch.empty(size, dtype=torch.float32, device=CPU)
             for index, unit in self._routed():
                 random[index] = random_scores(self.plan.routing[unit].random_seed or 0, self.batch)
             fields["random"] = address(random)
-        if request.replay is not None:
-            for index, unit in enumerate(request.units):
-                self.keeps[index] = request.replay[unit].numpy() if request.is_routed(unit) else True
+        if forward.replay is not None:
+            for index, unit in enumerate(forward.units):
+                self.keeps[index] = forward.replay[unit].numpy() if forward.is_routed(unit) else True
             return fields | {"selection": records.REPLAY}
-        if request.hold is not None:
-            return fields | self._accounts(request.hold)
-        return fields | {"selection": records.TOP_K if request.topk else records.THRESHOLD}
+        if forward.hold is not None:
+            return fields | self._accounts(forward.hold)
+        return fields | {"selection": records.TOP_K if forward.topk else records.THRESHOLD}
 
     def _accounts(self, hold: Any) -> dict[str, int]:
         address, routed, windows = self._address, self._routed(), self.plan.shape.windows
@@ -97,7 +97,7 @@ class _Pass:
         opening = address(np.array([hold.opening[unit] for _, unit in routed], np.float64))
         cached = address(np.array([hold.cached(unit) for _, unit in routed], np.int64))
         self.debts = np.empty((len(routed), self.tokens))
-        accounts, debts, step = np.zeros(len(self.request.units), records.ACCOUNT), address(self.debts), self.batch.rows
+        accounts, debts, step = np.zeros(len(self.forward.units), records.ACCOUNT), address(self.debts), self.batch.rows
         for at, (index, unit) in enumerate(routed):
             terms = hold.terms(unit)
             places = opening + 8 * at * step, cached + 8 * at * step, keys[windows[unit.layer]]
@@ -107,7 +107,7 @@ class _Pass:
         return fields | {"token_rows": address(np.array(hold.rows, np.int64)), "excess": address(np.array(hold.excess))}
 
     def _routed(self) -> list[tuple[int, Unit]]:
-        return [(index, unit) for index, unit in enumerate(self.request.units) if unit in self.request.settings]
+        return [(index, unit) for index, unit in enumerate(self.forward.units) if unit in self.forward.settings]
 
     def _room(self, store: Any, index: int) -> tuple[int, int, int, int, int]:
         """A unit's fields for one layer of the cache, which now has room for this pass."""
@@ -127,37 +127,37 @@ class _Pass:
                 entries[:, : batch.past] = store.entries
         rows, added = (batch.rows, batch.length) if entries is None else (1, self.tokens)
         keys, values = store.reserve((rows, shape.kv_heads, added, shape.head_dim), torch.float32, CPU)
-        if entries is None and batch.cells is not None:  # the plain path reads padding, and 0 times NaN is not 0
+        if entries is None and batch.cells is not None:  # the PyTorch reference reads padding, and 0 times NaN is not 0
             keys[:, :, batch.past : self.columns] = values[:, :, batch.past : self.columns] = 0
         self.stores.append((index, store, entries))
         return keys.data_ptr(), values.data_ptr(), keys.shape[2], self._address(entries), store.stored
 
     def _commit(self, table: np.ndarray) -> None:
         """The cache counts the new tokens only once the whole pass has run."""
-        for index, store, entries in self.stores if self.request.cache is not None else ():
+        for index, store, entries in self.stores if self.forward.cache is not None else ():
             if entries is None:
                 store.advance(self.batch.length)
             else:
                 store.entries = entries
                 store.advance(int(table["stored"][index]) - store.stored)
                 store.trim()
-        if (hold := self.request.hold) is not None:
+        if (hold := self.forward.hold) is not None:
             hold.debts = dict(zip((unit for _, unit in self._routed()), self.debts.tolist(), strict=True))
 
     def _units(self) -> np.ndarray:
-        request, tables, rows = self.request, self.tables, []
-        prompt_settings = {} if request.prompt is None else request.prompt.settings
-        wanted, last = self._address(request.wanted), len(tables.mlp) - 1
+        forward, tables, rows = self.forward, self.tables, []
+        prompt_settings = {} if forward.prompt is None else forward.prompt.settings
+        wanted, last = self._address(forward.wanted), len(tables.mlp) - 1
         shared = None  # without a cache, each layer writes over the last one's keys and values
-        for index, unit in enumerate(request.units):
+        for index, unit in enumerate(forward.units):
             attends, room = unit.attends, (0,) * 5
-            if attends and request.cache is not None:
-                room = self._room(request.cache.layers[unit.layer], index)
+            if attends and forward.cache is not None:
+                room = self._room(forward.cache.layers[unit.layer], index)
             elif attends:
-                room = shared = shared or self._room(GrowingLayer() if self.config.keep_kv else RaggedLayer(), index)
+                room = shared = shared or self._room(ContiguousLayer() if self.config.keep_kv else RaggedLayer(), index)
             halves = tables.attention[unit.layer] * attends, tables.mlp[unit.layer] * (unit.kind != "attention")
             routing, threshold, capacity, prompt_routing, prompt_threshold = 0, 0.0, 0.0, 0, 0.0
-            if own := request.settings.get(unit):
+            if own := forward.settings.get(unit):
                 routing, threshold, capacity = tables.routing[unit], float(own.threshold), own.capacity
             if own := prompt_settings.get(unit):
                 prompt_routing, prompt_threshold = tables.prompt_routing[unit], float(own.threshold)
@@ -166,21 +166,21 @@ class _Pass:
         return np.array(rows, records.UNIT)
 
     def run(self) -> Result:
-        request, tables, count = self.request, self.tables, len(self.request.units)
+        forward, tables, count = self.forward, self.tables, len(self.forward.units)
         fields = tables.constants | self._buffers() | self._inputs() | self._selection()
         table = self._units()
         fields |= {"x": self.x.data_ptr(), "units": self._address(table)}
         fields |= {"gate": GATES[self.config.gate], "keep_kv": self.config.keep_kv}
         step = 1 if self.tokens > LONG else count
         for begin in range(0, count if self.tokens else 0, step):
-            last = begin + step == count and request.stream is None
+            last = begin + step == count and forward.stream is None
             fields |= {"begin": begin, "end": begin + step, "final_norm": tables.final_norm * last}
             state = filled(records.PASS, fields)
             launch(tables.lead, state.ctypes.data, tables.scratch_floats)
         self._commit(table)
-        routed = request.settings if request.prompt is None else request.settings | request.prompt.settings
-        decisions = partial(_decisions, request.units, routed, self.scores, self.keeps)
-        return Result(self.x, decisions, spared=request.wanted is not None)
+        routed = forward.settings if forward.prompt is None else forward.settings | forward.prompt.settings
+        decisions = partial(_decisions, forward.units, routed, self.scores, self.keeps)
+        return Result(self.x, decisions, spared=forward.wanted is not None)
 
 
 def _decisions(order: list[Unit], routed: Any, scores: np.ndarray, keeps: np.ndarray) -> dict[Unit, Decision]:
@@ -188,14 +188,14 @@ def _decisions(order: list[Unit], routed: Any, scores: np.ndarray, keeps: np.nda
     return {unit: Decision(*decision) for unit, *decision in rows if unit in routed}
 
 
-def run(decoder: Any, plan: Plan, request: Request) -> Result:
-    return _Pass(decoder, plan, request).run()
+def run(decoder: Any, plan: Plan, forward: ForwardPass) -> Result:
+    return _Pass(decoder, plan, forward).run()
 
 
-def product(matrix: Matrix, x: Tensor) -> Tensor:
+def matmul(matrix: Matrix, x: Tensor) -> Tensor:
     x, y = x.float().contiguous(), torch.empty(len(x), matrix.outputs, dtype=torch.float32, device=CPU)
     weights = np.array(matrix_record(matrix), records.MATRIX)
     fields = {"matrix": weights.ctypes.data, "x": x.data_ptr(), "rows": len(x), "y": y.data_ptr()}
     job = filled(records.JOB, fields)
-    launch(compiled(units.run_product), job.ctypes.data, gemm.SCRATCH_FLOATS)
+    launch(compiled(units.run_matmul), job.ctypes.data, gemm.SCRATCH_FLOATS)
     return y

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from hf_mod.engines.cpu.engine import IMPORTED_BY
 from hf_mod.engines.cpu.kernels.native import compiled
-from hf_mod.engines.cpu.kernels.records import JOB, LINE, MOST_JOBS, TEAM
+from hf_mod.engines.cpu.kernels.records import JOB, LINE, MOST_JOBS, THREAD_POOL
 from hf_mod.engines.cpu.kernels.thread_pool import join
+from hf_mod.engines.cpu.process import IMPORTED_BY
 
 OMP_PAUSE_SOFT = 1
 _SYSTEM = ctypes.windll.kernel32 if sys.platform == "win32" else ctypes.CDLL(None)  # type: ignore[attr-defined]
@@ -37,7 +37,7 @@ def _openmp() -> Any:
 
 
 class _Launcher(threading.local):
-    """Each Python thread has its own team, so that several can run a model at once."""
+    """Each Python thread has its own pool, so that several can run a model at once."""
 
     def __init__(self) -> None:
         self.threads = self.scratch_floats = self.process = 0
@@ -45,34 +45,34 @@ class _Launcher(threading.local):
     def _prepare(self, threads: int, scratch_floats: int) -> None:
         self.threads, self.scratch_floats, self.process = threads, scratch_floats, os.getpid()
         self.join = compiled(join)
-        self.pool: ThreadPoolExecutor | None = None
-        self.team, self.jobs = np.zeros(1, TEAM), np.zeros(MOST_JOBS, JOB)
+        self.executor: ThreadPoolExecutor | None = None
+        self.pool, self.jobs = np.zeros(1, THREAD_POOL), np.zeros(MOST_JOBS, JOB)
         self.tickets = np.zeros((threads, LINE), np.int64)
         self.scratch = torch.empty(threads, -(-scratch_floats // 16) * 16, dtype=torch.float32, device="cpu")
-        self.blank = np.zeros(1, TEAM)
+        self.blank = np.zeros(1, THREAD_POOL)
         fields = {"threads": threads, "scratch": self.scratch.data_ptr(), "scratch_bytes": 4 * self.scratch.shape[1]}
         fields |= {"relax": _RELAX or 0, "jobs": self.jobs.ctypes.data, "tickets": self.tickets.ctypes.data}
         for name, value in fields.items():
             self.blank[name] = value
-        self.address = self.team.ctypes.data
+        self.address = self.pool.ctypes.data
 
     def __call__(self, lead: int, argument: int, scratch_floats: int) -> None:
-        """Run `lead(team, argument)`, with so much scratch memory for each thread."""
+        """Run `lead(pool, argument)`, with so much scratch memory for each thread."""
         threads = torch.get_num_threads()
         if (threads, os.getpid()) != (self.threads, self.process) or scratch_floats > self.scratch_floats:
             self._prepare(threads, scratch_floats)
-        self.team[:] = self.blank
-        self.team["lead"], self.team["argument"] = lead, argument
+        self.pool[:] = self.blank
+        self.pool["lead"], self.pool["argument"] = lead, argument
         if threads > 1 and _parallel is not None:
             _parallel(self.join, self.address, threads, 0)
         else:
             self._on_own_threads(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.join))
 
     def _on_own_threads(self, function: Callable[[int], None]) -> None:
-        self.pool = self.pool or ThreadPoolExecutor(max(self.threads - 1, 1), "hf-mod")
+        self.executor = self.executor or ThreadPoolExecutor(max(self.threads - 1, 1), "hf-mod")
         others: list[Future[None]] = []
         try:
-            others += (self.pool.submit(function, self.address) for _ in range(self.threads - 1))
+            others += (self.executor.submit(function, self.address) for _ in range(self.threads - 1))
         finally:
             function(self.address)
             for other in others:

@@ -1,4 +1,4 @@
-"""The engine's trial against the plain path, on the user's own model and device."""
+"""The engine's trial against the PyTorch reference, on the user's own model and device."""
 
 import time
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hf_mod.model.engine import Request, Result
-from hf_mod.model.engine_registry import PLAIN
+from hf_mod.model.engine import ForwardPass, Result
+from hf_mod.model.engine_registry import REFERENCE
 from hf_mod.model.flops import Unit
 from hf_mod.model.kv_cache import prepare_cache
 
@@ -17,7 +17,7 @@ TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 LENGTH = 200  # tokens in a row of a trial: more than a tile of queries or keys, and no multiple of one
 TIMINGS = 3
 
-Run = Callable[[Request], Result]
+Run = Callable[[ForwardPass], Result]
 
 
 class Verdict(NamedTuple):
@@ -28,19 +28,19 @@ class Verdict(NamedTuple):
 class Trial:
     """A pass over random tokens that is routed as `like` is: a prefill, or a decode `step` after one."""
 
-    def __init__(self, decoder: Any, like: Request, rows: int, step: bool) -> None:
+    def __init__(self, decoder: Any, like: ForwardPass, rows: int, step: bool) -> None:
         config, draw = decoder.config, torch.Generator().manual_seed(0)
         length = min(max(8, LENGTH // rows) if step else LENGTH, config.max_position_embeddings)
         ids = torch.randint(config.vocab_size, (rows, length), generator=draw, device="cpu").to(like.batch.order.device)
         self.decoder, self.like, self.ids = decoder, like, ids
         self.cache = prepare_cache(config, None) if step else None
         if step:
-            PLAIN.run(decoder, Request(decoder.batch(ids[:, :-1]), decoder.units({}), {}, self.cache))
+            REFERENCE.run(decoder, ForwardPass(decoder.batch(ids[:, :-1]), decoder.units({}), {}, self.cache))
             self.ids = ids[:, -1:]
 
     def verdict(self, run: Run) -> Verdict:
-        def plain(request: Request) -> Result:
-            return PLAIN.run(self.decoder, request)
+        def plain(forward: ForwardPass) -> Result:
+            return REFERENCE.run(self.decoder, forward)
 
         self._once(run)  # compiles and captures, so that what is compared is what will run
         ours = self._once(run)[0]
@@ -54,11 +54,13 @@ class Trial:
             errors.append(_error(own_margins, margins, torch.stack([each.score for each in decisions.values()])))
         for error in errors:
             if not error <= TOLERANCE[ours.hidden.dtype]:
-                return Verdict(wrong=f"on this device its results differ from the plain path's by {error:.1%}")
+                return Verdict(wrong=f"on this device its results differ from the PyTorch reference's by {error:.1%}")
         own, other = (min(self._once(engine)[1] for _ in range(TIMINGS)) for engine in (run, plain))
         if own < other:
             return Verdict()
-        return Verdict(slow=f"on this device it took {1e3 * own:.1f} ms where the plain path took {1e3 * other:.1f}")
+        return Verdict(
+            slow=f"on this device it took {1e3 * own:.1f} ms where the PyTorch reference took {1e3 * other:.1f}"
+        )
 
     def _once(self, run: Run, replay: dict[Unit, Tensor] | None = None) -> tuple[Result, float]:
         batch, settings, prompt = self.decoder.batch(self.ids, cache=self.cache), self.like.settings, self.like.prompt
@@ -66,7 +68,7 @@ class Trial:
             prompt = prompt._replace(tokens=batch.order < batch.length * 7 // 8)
         units = self.decoder.units(settings if prompt is None else settings | prompt.settings)
         start = time.perf_counter()
-        result = run(Request(batch, units, settings, self.cache, replay=replay, prompt=prompt))
+        result = run(ForwardPass(batch, units, settings, self.cache, replay=replay, prompt=prompt))
         result.hidden[0, 0].item()  # waits for the device
         seconds = time.perf_counter() - start
         if self.cache is not None:

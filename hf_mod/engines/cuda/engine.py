@@ -13,7 +13,7 @@ from hf_mod.engines import plan as plans
 from hf_mod.engines.cuda.check import Trial, Verdict
 from hf_mod.engines.pages import PagedLayer
 from hf_mod.engines.plan import Plan
-from hf_mod.model.engine import Request, Result
+from hf_mod.model.engine import ForwardPass, Result
 
 LEAST_TRITON = 3, 6
 FEWEST_GATHERED = 256  # tokens. Fewer take as long as reading the weights does, so leaving some out saves nothing.
@@ -47,13 +47,13 @@ class CudaEngine:
     name = "cuda"
     device_type: str | None = "cuda"
 
-    def refusal(self, decoder: Any, request: Request, named: bool) -> str | None:
-        plan = plans.plan_for(decoder, request, str(self.device_type))
+    def refusal(self, decoder: Any, forward: ForwardPass, named: bool) -> str | None:
+        plan = plans.plan_for(decoder, forward, str(self.device_type))
         if isinstance(plan, str):
             return plan
-        if reason := _lacks(decoder.config, request) or self.unavailable(plan.device) or _derived(plan).unfit:
+        if reason := _lacks(decoder.config, forward) or self.unavailable(plan.device) or _derived(plan).unfit:
             return reason
-        verdict = self.verdict(decoder, plan, request)
+        verdict = self.verdict(decoder, plan, forward)
         return verdict.wrong or (None if named else verdict.slow)
 
     def unavailable(self, device: torch.device) -> str | None:
@@ -61,46 +61,46 @@ class CudaEngine:
             return "a CUDA graph is being captured around it"
         return _unavailable(device)
 
-    def verdict(self, decoder: Any, plan: Plan, request: Request) -> Verdict:
+    def verdict(self, decoder: Any, plan: Plan, forward: ForwardPass) -> Verdict:
         """Each kind of pass has its own kernels, and so its own trial."""
-        derived, kind = _derived(plan), _kind(decoder, plan, request)
+        derived, kind = _derived(plan), _kind(decoder, plan, forward)
         with derived.lock:
             if kind not in derived.verdicts:
                 try:
-                    trial = Trial(decoder, request, request.batch.rows if kind.rows else 2, step=bool(kind.rows))
+                    trial = Trial(decoder, forward, forward.batch.rows if kind.rows else 2, step=bool(kind.rows))
                     derived.verdicts[kind] = trial.verdict(partial(self._run, decoder, plan, kind))
                 except torch.OutOfMemoryError:
-                    return Verdict(wrong="there was no memory for its trial against the plain path")
+                    return Verdict(wrong="there was no memory for its trial against the PyTorch reference")
                 except Exception as error:  # Triton needs a C compiler, a driver and enough shared memory
                     said = str(error).strip().rpartition("\n")[2]
                     derived.verdicts[kind] = Verdict(wrong=f"it failed on this device ({type(error).__name__}: {said})")
             return derived.verdicts[kind]
 
-    def run(self, decoder: Any, request: Request) -> Result:
+    def run(self, decoder: Any, forward: ForwardPass) -> Result:
         plan = plans.checked_plan(decoder)
-        return self._run(decoder, plan, _kind(decoder, plan, request), request)
+        return self._run(decoder, plan, _kind(decoder, plan, forward), forward)
 
-    def _run(self, decoder: Any, plan: Plan, kind: Kind, request: Request) -> Result:
+    def _run(self, decoder: Any, plan: Plan, kind: Kind, forward: ForwardPass) -> Result:
         from hf_mod.engines.cuda.prefill import Prefill
         from hf_mod.engines.cuda.step import Step
 
         derived, gate = _derived(plan), decoder.config.gate
         with derived.lock, torch.cuda.device(plan.device) if plan.device.type == "cuda" else nullcontext():
-            x = decoder.embed(request.batch) if request.stream is None else request.stream
+            x = decoder.embed(forward.batch) if forward.stream is None else forward.stream
             if not kind.rows:
-                return Prefill(plan, request, x, gate, kind.gathers).run()
-            key = request.batch.rows, kind.routed, gate
+                return Prefill(plan, forward, x, gate, kind.gathers).run()
+            key = forward.batch.rows, kind.routed, gate
             step = derived.steps.pop(key, None)
             if step is None:
                 with torch.inference_mode(False):  # later steps may run outside it
                     step = Step(replace(plan, derived={}), *key)  # no cycle, so the weights are freed with the plan
-            result = step.run(request, x)
+            result = step.run(forward, x)
             derived.steps[key] = step
             if len(derived.steps) > MOST_GRAPHS:
                 del derived.steps[next(iter(derived.steps))]
             return result
 
-    def product(self, module: nn.Module, x: Tensor) -> Tensor | None:
+    def matmul(self, module: nn.Module, x: Tensor) -> Tensor | None:
         """cuBLAS reads a head at the speed of memory already."""
         return None
 
@@ -108,10 +108,10 @@ class CudaEngine:
         plans.forget(decoder)
 
 
-def _kind(decoder: Any, plan: Plan, request: Request) -> Kind:
-    batch, routed, prompted = request.batch, bool(request.settings), request.prompt is not None
+def _kind(decoder: Any, plan: Plan, forward: ForwardPass) -> Kind:
+    batch, routed, prompted = forward.batch, bool(forward.settings), forward.prompt is not None
     is_step = batch.length == 1 and batch.past and batch.is_rectangular and batch.rows <= MOST_ROWS
-    if is_step and not prompted and request.replay is None:
+    if is_step and not prompted and forward.replay is None:
         return Kind(routed, rows=1 << (batch.rows - 1).bit_length())
     return Kind(routed, prompted, (routed or prompted) and len(batch.order) >= gathers_from(decoder, plan))
 
@@ -124,16 +124,16 @@ def gathers_from(decoder: Any, plan: Plan) -> float:
     return max(FEWEST_GATHERED, HOST_SECONDS * each * device.multi_processor_count / layer)
 
 
-def _lacks(config: Any, request: Request) -> str | None:
-    if not len(request.batch.order):
+def _lacks(config: Any, forward: ForwardPass) -> str | None:
+    if not len(forward.batch.order):
         return "the input is all padding"
-    if request.cache is not None and isinstance(request.cache.layers[0], PagedLayer):
+    if forward.cache is not None and isinstance(forward.cache.layers[0], PagedLayer):
         return "it reads no paged cache"
-    if not config.keep_kv and (request.settings or request.cache is not None):
+    if not config.keep_kv and (forward.settings or forward.cache is not None):
         return "it needs the keys and values of skipped tokens (keep_kv=True)"
-    if not request.settings and request.prompt is None:
+    if not forward.settings and forward.prompt is None:
         return None
-    if request.hold is not None:
+    if forward.hold is not None:
         return "hold_budget decides on the host, token by token"
     if config.units == ["block"]:
         return "it routes attention and MLPs, not whole blocks"

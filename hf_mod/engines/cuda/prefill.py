@@ -12,7 +12,7 @@ from hf_mod.engines.cuda.sorting import Sorted
 from hf_mod.engines.cuda.stream import Scoring, Stream, Update
 from hf_mod.engines.plan import Attention, Mlp, Plan, Routing
 from hf_mod.model.budgets import NONE_PASS
-from hf_mod.model.engine import Request, Result
+from hf_mod.model.engine import ForwardPass, Result
 from hf_mod.model.flops import Unit
 from hf_mod.model.report import Work
 from hf_mod.model.selection import top_k
@@ -26,20 +26,20 @@ class Prefill:
     share one order, which is made before the first layer, so the host does not wait for them.
     """
 
-    def __init__(self, plan: Plan, request: Request, x: Tensor, gate: str, gathers: bool) -> None:
-        self.plan, self.request, self.gathers = plan, request, gathers
-        x = x.to(plan.dtype if request.stream is None else x.dtype, copy=True, memory_format=torch.contiguous_format)
-        self.stream = Stream(plan, x, request.batch.first.to(torch.int8), gate)
-        self.routes = Routes(filter(request.is_routed, request.units), len(x), plan.device)
-        self.attention, self.bypassed = PrefillAttention(plan, request.batch), torch.empty_like(self.stream.h)
-        self.prompt = None if request.prompt is None else request.prompt.tokens.to(torch.int8)
+    def __init__(self, plan: Plan, forward: ForwardPass, x: Tensor, gate: str, gathers: bool) -> None:
+        self.plan, self.forward, self.gathers = plan, forward, gathers
+        x = x.to(plan.dtype if forward.stream is None else x.dtype, copy=True, memory_format=torch.contiguous_format)
+        self.stream = Stream(plan, x, forward.batch.first.to(torch.int8), gate)
+        self.routes = Routes(filter(forward.is_routed, forward.units), len(x), plan.device)
+        self.attention, self.bypassed = PrefillAttention(plan, forward.batch), torch.empty_like(self.stream.h)
+        self.prompt = None if forward.prompt is None else forward.prompt.tokens.to(torch.int8)
         self.selected: set[Unit] = set()
         self._known: dict[tuple[bool, bool], Sorted] = {}
 
     def run(self) -> Result:
-        plan, request, stream, update = self.plan, self.request, self.stream, None
-        self.routes.prepare(request)
-        for unit, order in [(unit, self._known_order(unit)) for unit in request.units]:
+        plan, forward, stream, update = self.plan, self.forward, self.stream, None
+        self.routes.prepare(forward)
+        for unit, order in [(unit, self._known_order(unit)) for unit in forward.units]:
             part = plan.attention[unit.layer] if unit.attends else plan.mlp[unit.layer]
             if order is not None or (unit in self.routes and (self.gathers or self._spares(unit))):
                 update = self._gathered(unit, part, update, order)
@@ -48,9 +48,9 @@ class Prefill:
             else:
                 stream.enter(update, part.norm)
                 update = Update(self._everyone(unit, part), part.after)
-        stream.enter(update, plan.final_norm if request.stream is None else None)
-        hidden, decisions = stream.h if request.stream is None else stream.x, self.routes.decisions(request)
-        return Result(hidden, decisions, work=partial(_work, self.selected), spared=request.wanted is not None)
+        stream.enter(update, plan.final_norm if forward.stream is None else None)
+        hidden, decisions = stream.h if forward.stream is None else stream.x, self.routes.decisions(forward)
+        return Result(hidden, decisions, work=partial(_work, self.selected), spared=forward.wanted is not None)
 
     def _everyone(self, unit: Unit, part: Attention | Mlp) -> Tensor:
         h = self.stream.h
@@ -86,56 +86,56 @@ class Prefill:
 
     def _routings(self, unit: Unit) -> dict[int, Routing]:
         """The unit's routing weights that are in use, by the fate of a token that they let skip."""
-        plan, request, routings = self.plan, self.request, {}
-        if unit in request.settings:
+        plan, forward, routings = self.plan, self.forward, {}
+        if unit in forward.settings:
             routings[BYPASS.value] = plan.routing[unit]
-        if request.prompt is not None and unit in request.prompt.settings:
+        if forward.prompt is not None and unit in forward.prompt.settings:
             routings[PROMPT_BYPASS.value] = plan.prompt_routing[unit]
         return routings
 
     def _spares(self, unit: Unit) -> bool:
-        return self.request.wanted is not None and unit.layer == len(self.plan.attention) - 1
+        return self.forward.wanted is not None and unit.layer == len(self.plan.attention) - 1
 
     def _spared(self, unit: Unit, fates: Tensor) -> Tensor:
-        wanted = self.request.wanted
+        wanted = self.forward.wanted
         return fates.masked_fill(~wanted, NO_UPDATE.value) if wanted is not None and self._spares(unit) else fates
 
     def _known_order(self, unit: Unit) -> Sorted | None:
         """The order of a unit that leaves tokens out, if no score can change which."""
-        request, prompt, spares = self.request, self.request.prompt, self._spares(unit)
+        forward, prompt, spares = self.forward, self.forward.prompt, self._spares(unit)
         setting = None if prompt is None else prompt.settings.get(unit)
-        closed = setting is not None and setting.threshold >= NONE_PASS and request.replay is None
-        if unit in request.settings or not (closed or (spares and setting is None)):
+        closed = setting is not None and setting.threshold >= NONE_PASS and forward.replay is None
+        if unit in forward.settings or not (closed or (spares and setting is None)):
             return None
         if (closed, spares) not in self._known:
             fates = torch.full_like(self.stream.first, RUNS.value)
             if prompt is not None and closed:
-                fates.masked_fill_(prompt.tokens & ~request.batch.first, PROMPT_BYPASS.value)
+                fates.masked_fill_(prompt.tokens & ~forward.batch.first, PROMPT_BYPASS.value)
             self._known[closed, spares] = Sorted(self._spared(unit, fates))
         return self._known[closed, spares]
 
     def _scoring(self, unit: Unit, order: Sorted | None = None) -> Scoring:
         """Tokens that have no router here are scored by the others', against a threshold that lets all through."""
-        request, routings = self.request, self._routings(unit)
+        forward, routings = self.forward, self._routings(unit)
         if order is not None:
             forced = order.fates
-        elif request.replay is None:
+        elif forward.replay is None:
             forced = self._spared(unit, self.stream.first)
         else:
             own, prompts = (
                 fate if fate in routings else NO_UPDATE.value for fate in (BYPASS.value, PROMPT_BYPASS.value)
             )
             forced = torch.full_like(self.stream.first, own)
-            if request.prompt is not None:
-                forced.masked_fill_(request.prompt.tokens, prompts)
-            forced.masked_fill_(request.replay[unit], RUNS.value)
+            if forward.prompt is not None:
+                forced.masked_fill_(forward.prompt.tokens, prompts)
+            forced.masked_fill_(forward.replay[unit], RUNS.value)
         routers = [routing.router for routing in routings.values()]
         return Scoring(self.routes[unit], forced, routers[0], None if self.prompt is None else routers[-1], self.prompt)
 
     def _take_top_k(self, unit: Unit) -> None:
-        request, route = self.request, self.routes[unit]
-        if request.topk and request.replay is None:
-            best = top_k(route.scores, request.batch, request.settings[unit].capacity)
+        forward, route = self.forward, self.routes[unit]
+        if forward.topk and forward.replay is None:
+            best = top_k(route.scores, forward.batch, forward.settings[unit].capacity)
             route.fates.copy_(torch.where(best, RUNS.value, BYPASS.value))
 
     def _has_bypass(self, unit: Unit) -> bool:
@@ -150,7 +150,7 @@ class Prefill:
 
     def _room(self, layer: int) -> tuple[Tensor, Tensor]:
         """Buffers that hold this layer's earlier keys and values, and will take the new ones."""
-        batch, cache, shape = self.request.batch, self.request.cache, self.plan.shape
+        batch, cache, shape = self.forward.batch, self.forward.cache, self.plan.shape
         size = batch.rows, shape.kv_heads, batch.length, shape.head_dim
         if cache is None:
             room = self.stream.h.new_empty(size), self.stream.h.new_empty(size)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hf_mod.engines.cuda.launching import blocks
 from hf_mod.model.budgets import Setting
-from hf_mod.model.engine import Request
+from hf_mod.model.engine import ForwardPass
 from hf_mod.model.flops import Unit
 from hf_mod.model.selection import Decision
 
@@ -44,20 +44,20 @@ class Routes(dict[Unit, Route]):
         self._uploaded: list[float] = []
         super().__init__(zip(units, map(Route, self.thresholds, self.scores, self.fates), strict=True))
 
-    def prepare(self, request: Request) -> None:
-        sets = [request.settings, {} if request.prompt is None else request.prompt.settings, {}, {}]
+    def prepare(self, forward: ForwardPass) -> None:
+        sets = [forward.settings, {} if forward.prompt is None else forward.prompt.settings, {}, {}]
         thresholds = [_threshold(settings, unit) for unit in self for settings in sets]
         if thresholds != self._uploaded:
             upload(thresholds, self.thresholds.view(-1))
             self._uploaded = thresholds
 
-    def decisions(self, request: Request) -> Callable[[], dict[Unit, Decision]]:
+    def decisions(self, forward: ForwardPass) -> Callable[[], dict[Unit, Decision]]:
         """Those of the pass that was just queued. They outlast the next pass through these tables."""
-        rows = {unit: row for row, unit in enumerate(self) if request.is_routed(unit)}
+        rows = {unit: row for row, unit in enumerate(self) if forward.is_routed(unit)}
         if not rows:
             return dict
         scores, keep, thresholds = self.scores.clone(), self.fates == RUNS.value, self._uploaded
-        prompt = None if request.prompt is None else request.prompt.tokens
+        prompt = None if forward.prompt is None else forward.prompt.tokens
 
         def decision(row: int) -> Decision:
             margin, prompt_margin = (

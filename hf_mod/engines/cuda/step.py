@@ -15,7 +15,7 @@ from hf_mod.engines.cuda.routes import BYPASS, Routes
 from hf_mod.engines.cuda.step_attention import StepAttention
 from hf_mod.engines.cuda.stream import Scoring, Stream, Update
 from hf_mod.engines.plan import Attention, Matrix, Mlp, Plan
-from hf_mod.model.engine import Request, Result
+from hf_mod.model.engine import ForwardPass, Result
 from hf_mod.model.flops import Unit
 from hf_mod.model.report import Work
 
@@ -45,8 +45,8 @@ class Step:
         self.graph: torch.cuda.CUDAGraph | None = None
         self.last_stream: torch.cuda.Stream | None = None
 
-    def run(self, request: Request, x: Tensor) -> Result:
-        plan, shape, cache = self.plan, self.plan.shape, request.cache
+    def run(self, forward: ForwardPass, x: Tensor) -> Result:
+        plan, shape, cache = self.plan, self.plan.shape, forward.cache
         assert cache is not None
         if self.on_gpu:
             stream = torch.cuda.current_stream()
@@ -55,11 +55,11 @@ class Step:
             self.last_stream = stream
         size = self.rows, shape.kv_heads, 1, shape.head_dim
         rooms = [layer.reserve(size, plan.dtype, plan.device, AHEAD) for layer in cache.layers]
-        self.attention.prepare(request.batch, rooms)
-        self.routes.prepare(request)
+        self.attention.prepare(forward.batch, rooms)
+        self.routes.prepare(forward)
         self.stream.x.copy_(x)
         if self.routes:
-            self.stream.first.copy_(request.batch.first)
+            self.stream.first.copy_(forward.batch.first)
         if self.graph is not None:
             self.graph.replay()
         else:
@@ -69,7 +69,7 @@ class Step:
         for layer in cache.layers:
             layer.advance(1)
         return Result(
-            self.stream.h.clone(), self.routes.decisions(request), work=_if_any if self.few else _all_products
+            self.stream.h.clone(), self.routes.decisions(forward), work=_if_any if self.few else _all_products
         )
 
     def _capture(self) -> None:

@@ -1,6 +1,6 @@
 """Reading memory and computing nothing, as fast as the threads can: the limit of a decode step."""
 
-from hf_mod.engines.cpu.kernels.native import integers, job_at, team_at
+from hf_mod.engines.cpu.kernels.native import integers, job_at, pool_at
 from hf_mod.engines.cpu.kernels.records import LINE
 from hf_mod.engines.cpu.kernels.thread_pool import job_of, run_jobs
 from hf_mod.engines.cpu.kernels.tiles import AHEAD, STREAMS, prefetch
@@ -19,7 +19,7 @@ def read(address: int, task: int, scratch: int) -> None:
 
 
 def run_job(address: int, argument: int, unused: int) -> None:
-    team, asked = team_at(address), job_at(argument)
-    job = job_of(team, 0)
+    pool, asked = pool_at(address), job_at(argument)
+    job = job_of(pool, 0)
     job.kernel, job.tasks, job.x = asked.kernel, asked.tasks, asked.x
-    run_jobs(team, 1)
+    run_jobs(pool, 1)

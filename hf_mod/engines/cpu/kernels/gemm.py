@@ -148,7 +148,7 @@ def _first_column(matrix: Any) -> int:
 
 
 @jit
-def plan_product(job: Any, matrix: Any, x: int, rows: int, y: int, threads: int) -> None:
+def plan_matmul(job: Any, matrix: Any, x: int, rows: int, y: int, threads: int) -> None:
     """Make `job` set `y = matrix(x)`. The caller may then give it an `activation`, and say that it `multiplies` `y` by
     the result, or adds the result to the rows `index` of `y`."""
     job.kernel, job.matrix, job.x, job.rows, job.y = matrix.kernel, address_of(matrix), x, rows, y

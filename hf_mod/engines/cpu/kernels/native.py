@@ -69,8 +69,8 @@ bfloats, halves = _pointer_to(STORED_AS[records.BFLOAT16]), _pointer_to(STORED_A
 matrix_at, norm_at, attention_at, mlp_at, routing_at = map(
     _record_of, (records.MATRIX, records.NORM, records.ATTENTION, records.MLP, records.ROUTING)
 )
-unit_at, account_at, pass_at, job_at, team_at = map(
-    _record_of, (records.UNIT, records.ACCOUNT, records.PASS, records.JOB, records.TEAM)
+unit_at, account_at, pass_at, job_at, pool_at = map(
+    _record_of, (records.UNIT, records.ACCOUNT, records.PASS, records.JOB, records.THREAD_POOL)
 )
 
 

@@ -70,7 +70,7 @@ PASS = _record(
 # A kernel and its arguments. It is called once for each of `tasks`, on any thread.
 JOB = _record("kernel tasks state unit matrix multiplies activation norm x y rows index row_block column_block")
 # How the threads of one launch share out the work. `tickets` has a cache line for each.
-TEAM = _record(
+THREAD_POOL = _record(
     "lead argument threads scratch scratch_bytes relax jobs tickets joined count",
     **dict.fromkeys(("posted", "done"), (np.int64, 2 * LINE)),
 )

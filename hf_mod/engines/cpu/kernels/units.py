@@ -5,7 +5,7 @@ from typing import Any
 
 from hf_mod.engines.cpu.kernels.attention import assign_entries, cut_blocks, index_keys
 from hf_mod.engines.cpu.kernels.functions import sigmoid
-from hf_mod.engines.cpu.kernels.gemm import plan_product
+from hf_mod.engines.cpu.kernels.gemm import plan_matmul
 from hf_mod.engines.cpu.kernels.native import (
     address_of,
     attention_at,
@@ -17,8 +17,8 @@ from hf_mod.engines.cpu.kernels.native import (
     matrix_at,
     mlp_at,
     pass_at,
+    pool_at,
     routing_at,
-    team_at,
     unit_at,
 )
 from hf_mod.engines.cpu.kernels.records import NO_GATE, PAGED, SIGMOID, TOKENS_AT_ONCE, UNIT
@@ -30,29 +30,29 @@ _UNIT_BYTES = UNIT.itemsize
 
 
 @jit
-def _each_token(team: Any, state: Any, kernel: int, norm: int, tokens: int, count: int, x: int, y: int) -> None:
-    job = job_of(team, 0)
+def _each_token(pool: Any, state: Any, kernel: int, norm: int, tokens: int, count: int, x: int, y: int) -> None:
+    job = job_of(pool, 0)
     job.kernel, job.norm, job.index, job.rows, job.x, job.y = kernel, norm, tokens, count, x, y
     job.row_block, job.tasks = TASK_TOKENS, (count + TASK_TOKENS - 1) // TASK_TOKENS
-    run_jobs(team, 1)
+    run_jobs(pool, 1)
 
 
 @jit
-def _multiply(team: Any, matrix: Any, x: int, count: int, y: int) -> None:
-    plan_product(job_of(team, 0), matrix, x, count, y, team.threads)
-    run_jobs(team, 1)
+def _multiply(pool: Any, matrix: Any, x: int, count: int, y: int) -> None:
+    plan_matmul(job_of(pool, 0), matrix, x, count, y, pool.threads)
+    run_jobs(pool, 1)
 
 
 @jit
-def _add_product(team: Any, state: Any, matrix: Any, after: int, tokens: int, count: int) -> None:
+def _add_matmul(pool: Any, state: Any, matrix: Any, after: int, tokens: int, count: int) -> None:
     """Add `matrix(state.inner)` to the stream at these tokens, through the norm `after` if there is one."""
     if after:
-        _multiply(team, matrix, state.inner, count, state.h)
-        _each_token(team, state, state.add, after, tokens, count, state.h, 0)
+        _multiply(pool, matrix, state.inner, count, state.h)
+        _each_token(pool, state, state.add, after, tokens, count, state.h, 0)
     else:
-        plan_product(job_of(team, 0), matrix, state.inner, count, state.x, team.threads)
-        job_of(team, 0).index = tokens
-        run_jobs(team, 1)
+        plan_matmul(job_of(pool, 0), matrix, state.inner, count, state.x, pool.threads)
+        job_of(pool, 0).index = tokens
+        run_jobs(pool, 1)
 
 
 @jit
@@ -61,7 +61,7 @@ def _address_if_any(norm: Any) -> int:
 
 
 @jit
-def _store_keys(team: Any, state: Any, unit: Any, tokens: int, total: int) -> None:
+def _store_keys(pool: Any, state: Any, unit: Any, tokens: int, total: int) -> None:
     layer = attention_at(unit.attention)
     if unit.entries and unit.stored != PAGED:
         assign_entries(state, unit, tokens, total)
@@ -69,36 +69,36 @@ def _store_keys(team: Any, state: Any, unit: Any, tokens: int, total: int) -> No
     for start in range(0, total, TOKENS_AT_ONCE):
         some, count = tokens + 8 * start, min(TOKENS_AT_ONCE, total - start)
         keys, values = state.inner, state.inner + 4 * count * layer.key.outputs
-        _each_token(team, state, state.gather, address_of(layer.norm), some, count, 0, state.h)
-        plan_product(job_of(team, 0), layer.key, state.h, count, keys, team.threads)
-        plan_product(job_of(team, 1), layer.value, state.h, count, values, team.threads)
-        run_jobs(team, 2)
-        _each_token(team, state, state.store, 0, some, count, keys, values)
+        _each_token(pool, state, state.gather, address_of(layer.norm), some, count, 0, state.h)
+        plan_matmul(job_of(pool, 0), layer.key, state.h, count, keys, pool.threads)
+        plan_matmul(job_of(pool, 1), layer.value, state.h, count, values, pool.threads)
+        run_jobs(pool, 2)
+        _each_token(pool, state, state.store, 0, some, count, keys, values)
 
 
 @jit
-def _attend(team: Any, state: Any, unit: Any, tokens: int, count: int, saved: int) -> None:
-    layer, job = attention_at(unit.attention), job_of(team, 0)
-    _each_token(team, state, state.gather, address_of(layer.norm), tokens, count, saved, state.h)
-    _multiply(team, layer.query, state.h, count, state.inner)
+def _attend(pool: Any, state: Any, unit: Any, tokens: int, count: int, saved: int) -> None:
+    layer, job = attention_at(unit.attention), job_of(pool, 0)
+    _each_token(pool, state, state.gather, address_of(layer.norm), tokens, count, saved, state.h)
+    _multiply(pool, layer.query, state.h, count, state.inner)
     job.kernel, job.index, job.x, job.rows = state.attend, tokens, state.inner, cut_blocks(state, tokens, count)
     job.tasks = job.rows * state.kv_heads
-    run_jobs(team, 1)
-    _add_product(team, state, layer.output, _address_if_any(layer.after), tokens, count)
+    run_jobs(pool, 1)
+    _add_matmul(pool, state, layer.output, _address_if_any(layer.after), tokens, count)
 
 
 @jit
-def _mlp(team: Any, state: Any, unit: Any, tokens: int, count: int, saved: int) -> None:
-    layer, job = mlp_at(unit.mlp), job_of(team, 0)
-    _each_token(team, state, state.gather, address_of(layer.norm), tokens, count, saved, state.h)
-    plan_product(job, layer.gate, state.h, count, state.inner, team.threads)
+def _mlp(pool: Any, state: Any, unit: Any, tokens: int, count: int, saved: int) -> None:
+    layer, job = mlp_at(unit.mlp), job_of(pool, 0)
+    _each_token(pool, state, state.gather, address_of(layer.norm), tokens, count, saved, state.h)
+    plan_matmul(job, layer.gate, state.h, count, state.inner, pool.threads)
     job.activation = layer.activation
-    run_jobs(team, 1)
+    run_jobs(pool, 1)
     if layer.up.weight:
-        plan_product(job, layer.up, state.h, count, state.inner, team.threads)
+        plan_matmul(job, layer.up, state.h, count, state.inner, pool.threads)
         job.multiplies = 1
-        run_jobs(team, 1)
-    _add_product(team, state, layer.down, _address_if_any(layer.after), tokens, count)
+        run_jobs(pool, 1)
+    _add_matmul(pool, state, layer.down, _address_if_any(layer.after), tokens, count)
 
 
 @jit
@@ -114,51 +114,51 @@ def _gate(state: Any, scores: Any, tokens: int, count: int) -> None:
 
 
 @jit
-def _bypass(team: Any, state: Any, address: int, tokens: int, total: int) -> None:
+def _bypass(pool: Any, state: Any, address: int, tokens: int, total: int) -> None:
     routing = routing_at(address)
     for start in range(0, total if address and routing.down.weight else 0, TOKENS_AT_ONCE):
         some, count = tokens + 8 * start, min(TOKENS_AT_ONCE, total - start)
-        _each_token(team, state, state.gather, 0, some, count, 0, state.h)
-        _multiply(team, routing.down, state.h, count, state.inner)
-        _add_product(team, state, routing.up, 0, some, count)
+        _each_token(pool, state, state.gather, 0, some, count, 0, state.h)
+        _multiply(pool, routing.down, state.h, count, state.inner)
+        _add_matmul(pool, state, routing.up, 0, some, count)
 
 
 @jit
-def _run_unit(team: Any, state: Any, index: int) -> None:
+def _run_unit(pool: Any, state: Any, index: int) -> None:
     unit, offset = unit_at(state.units + index * _UNIT_BYTES), 4 * index * state.tokens
-    job_of(team, 0).unit = address_of(unit)
+    job_of(pool, 0).unit = address_of(unit)
     if unit.routing or unit.prompt_routing:
-        _each_token(team, state, state.score, 0, 0, state.tokens, state.scores + offset, state.margins + offset)
+        _each_token(pool, state, state.score, 0, 0, state.tokens, state.scores + offset, state.margins + offset)
         decide(state, unit, index)
     chosen = state.chosen
     total, skipped, prompt_skipped = sort_tokens(state, unit, index)
     if unit.attention:
         sources, count = (state.every, state.tokens) if state.keep_kv else (chosen, total)
-        _store_keys(team, state, unit, sources, count)
+        _store_keys(pool, state, unit, sources, count)
     saved = state.saved if unit.routing and state.gate != NO_GATE else 0
     for start in range(0, total, TOKENS_AT_ONCE):
         some, count = chosen + 8 * start, min(TOKENS_AT_ONCE, total - start)
         if unit.attention:
-            _attend(team, state, unit, some, count, saved)
+            _attend(pool, state, unit, some, count, saved)
         if unit.mlp:
-            _mlp(team, state, unit, some, count, 0 if unit.attention else saved)
+            _mlp(pool, state, unit, some, count, 0 if unit.attention else saved)
         if saved:
             _gate(state, floats(state.scores + offset, 0), some, count)
-    _bypass(team, state, unit.routing, state.skipped, skipped)
-    _bypass(team, state, unit.prompt_routing, state.prompt_skipped, prompt_skipped)
+    _bypass(pool, state, unit.routing, state.skipped, skipped)
+    _bypass(pool, state, unit.prompt_routing, state.prompt_skipped, prompt_skipped)
 
 
 def run_units(address: int, argument: int, unused: int) -> None:
-    team, state = team_at(address), pass_at(argument)
-    job_of(team, 0).state = argument
+    pool, state = pool_at(address), pass_at(argument)
+    job_of(pool, 0).state = argument
     for token in range(state.tokens):
         integers(state.every, 0)[token] = token
     for index in range(state.begin, state.end):
-        _run_unit(team, state, index)
+        _run_unit(pool, state, index)
     if state.final_norm:
-        _each_token(team, state, state.gather, state.final_norm, state.every, state.tokens, 0, state.x)
+        _each_token(pool, state, state.gather, state.final_norm, state.every, state.tokens, 0, state.x)
 
 
-def run_product(address: int, argument: int, unused: int) -> None:
+def run_matmul(address: int, argument: int, unused: int) -> None:
     asked = job_at(argument)
-    _multiply(team_at(address), matrix_at(asked.matrix), asked.x, asked.rows, asked.y)
+    _multiply(pool_at(address), matrix_at(asked.matrix), asked.x, asked.rows, asked.y)
