@@ -1,12 +1,10 @@
 """Windows to train on: which documents share one, and which of its tokens are predicted."""
 
-from __future__ import annotations
-
 import hashlib
 from array import array
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,9 +12,6 @@ import torch
 from hf_mod.model.errors import MoDError
 
 from .marks import ANSWER, SEPARATOR, START
-
-if TYPE_CHECKING:
-    from .tokens import Tokens
 
 BLOCK_TOKENS = 1 << 20
 
@@ -33,18 +28,25 @@ class Example(NamedTuple):
 class Packed:
     """The examples of a `Tokens`, read on demand. Each is a range of the ids, with BOS and padding added."""
 
-    def __init__(self, tokens: Tokens, length: int, *, apart: bool, answers_only: bool) -> None:
-        self.length, self.apart, self.answers_only = length, apart, answers_only
-        self._bos = tokens.bos
-        self._ids = np.asarray(tokens.ids)
-        plain = np.broadcast_to(np.uint8(ANSWER), len(tokens))
-        self._marks = plain if tokens.marks is None else np.asarray(tokens.marks)
-        self._closing = np.array(tokens.closing if apart else (), dtype=np.int64)
-        ranges: Iterator[tuple[int, int]]
-        if apart:
+    def __init__(
+        self,
+        ids: np.ndarray,
+        marks: np.ndarray | None,
+        length: int,
+        *,
+        bos: int | None,
+        closing: tuple[int, ...],
+        ranges: Iterator[tuple[int, int]] | None,
+        answers_only: bool,
+    ) -> None:
+        """`ranges` are the joined windows. Without them, the documents are packed apart."""
+        self.length, self.apart, self.answers_only = length, ranges is None, answers_only
+        self._bos = bos
+        self._ids = np.asarray(ids)
+        self._marks = np.broadcast_to(np.uint8(ANSWER), len(ids)) if marks is None else np.asarray(marks)
+        self._closing = np.array(closing if self.apart else (), dtype=np.int64)
+        if ranges is None:
             ranges = (each for each in self._pack() if self._arrays(*each)[2].any())
-        else:
-            ranges = tokens.windows(length).ranges()
         self._ranges = np.asarray(array("q", (bound for each in ranges for bound in each))).reshape(-1, 2)
         if not any(example.targets.any() for example in self):
             raise MoDError(

@@ -46,7 +46,10 @@ class Tokens:
             answers_only: Predict completions, assistant turns and plain text, but no prompts.
         """
         self._check(length)
-        return Packed(self, length, apart=apart, answers_only=answers_only)
+        ranges = None if apart else Windows(self, length).ranges()
+        return Packed(
+            self.ids, self.marks, length, bos=self.bos, closing=self.closing, ranges=ranges, answers_only=answers_only
+        )
 
     def _check(self, length: int) -> None:
         if length < 2:
