@@ -1,4 +1,4 @@
-"""The CUDA tests, then the tables of docs/gpu.md: `python benchmarks/gpu.py`. It downloads nothing, and needs 24 GB."""
+"""The CUDA tests, then tables of speed on a GPU: `python benchmarks/gpu.py`. It downloads nothing, and needs 24 GB."""
 
 import argparse
 import importlib.metadata

@@ -1,4 +1,4 @@
-"""Writes docs/samples.md from a chat model, and the example cards in model_cards/ from any checkpoints."""
+"""Writes the sample answers in docs/benchmarks.md from a chat model, and the example cards in model_cards/."""
 
 import argparse
 import re
@@ -17,41 +17,19 @@ from hf_mod.model_cards.inheritance import CARD
 from hf_mod.model_cards.picture import PICTURE
 
 ROOT = Path(__file__).parents[1]
-# The documents are made up, and are not among the forms that calibration generates.
-DOCUMENTS = {
-    "A history": (
-        "The Harrowmere Tramway opened on 3 May 1908, and ran for eleven kilometres between the harbour at Skelding "
-        "and the slate quarries of Upper Tarn. Its engineer, Wilhelmina Oakeshott, chose a narrow gauge so that the "
-        "line could follow the old cart road. At its busiest, in 1926, it carried 41,700 tonnes of slate. A flood "
-        "swept away the viaduct at Crowfoot Beck in 1951, and the company, which was then owned by the Dunnicliffe "
-        "family, did not rebuild it. One locomotive survives. It is called Perseverance, and stands in a museum.",
-        "Who was the engineer of the tramway?",
-        "How much slate did it carry in its busiest year?",
-        "Why did the line close?",
-    ),
-    "A support ticket": (
-        "Ticket 58213, opened by Tobias Renquist of Halden Optics.\nSince the update to version 4.12.7, exports to PDF "
-        "fail with the message E_FONT_CACHE. It happens on the two machines in the Bergen office, but not in Oslo. "
-        "Clearing the cache did not help.\nReply from Mei-Ling Abara: The update needs write access to the folder "
-        "/var/lib/prism/fonts. Please grant it, and restart the service. A fix is planned for 14 October.",
-        "Which error message does the customer see?",
-        "Which folder needs write access?",
-        "Summarise the ticket in one sentence.",
-    ),
-    "Some code": (
-        "RETRY_LIMIT = 7\nBACKOFF_SECONDS = 2.5\n\n\ndef fetch_manifest(session, shard_id):\n"
-        "    for attempt in range(RETRY_LIMIT):\n        reply = session.get(f'/shards/{shard_id}/manifest')\n"
-        "        if reply.status_code == 200:\n            return parse_manifest(reply.text)\n"
-        "        time.sleep(BACKOFF_SECONDS * attempt)\n    raise ShardUnavailable(shard_id)",
-        "Which exception does this function raise when it gives up?",
-        "How many times does it try?",
-    ),
-}
+START, END = "<!-- start of the samples, which benchmarks/showcase.py writes -->", "<!-- end of the samples -->"
+# The document is made up, and is not among the forms that calibration generates.
+DOCUMENT = (
+    "The Harrowmere Tramway opened on 3 May 1908, and ran for eleven kilometres between the harbour at Skelding "
+    "and the slate quarries of Upper Tarn. Its engineer, Wilhelmina Oakeshott, chose a narrow gauge so that the "
+    "line could follow the old cart road. At its busiest, in 1926, it carried 41,700 tonnes of slate. A flood "
+    "swept away the viaduct at Crowfoot Beck in 1951, and the company, which was then owned by the Dunnicliffe "
+    "family, did not rebuild it. One locomotive survives. It is called Perseverance, and stands in a museum."
+)
 QUESTIONS = (
-    "What is the capital of Australia?",
-    "Explain in two sentences why the sky is blue.",
-    "Write a Python function that reverses a string.",
-    "Tom has 3 boxes with 4 apples in each. How many apples does he have?",
+    "Who was the engineer of the tramway?",
+    "How much slate did it carry in its busiest year?",
+    "Why did the line close?",
 )
 
 
@@ -61,7 +39,7 @@ def _fenced(text: str) -> str:
 
 
 def samples(folder: Path, prompt_budget: float | None = None, new_tokens: int = 64) -> str:
-    """The page, for the checkpoint's own budgets or for another prompt budget."""
+    """The section, for the checkpoint's own budgets or for another prompt budget."""
     model, tokenizer = routed_model(folder, None, None, None, prompt_budget=prompt_budget), load_tokenizer(folder)
     config, dense = model.config, original(model)
     amounts = {"prompt budget": config.prompt_budget, "budget": config.budget}
@@ -69,28 +47,23 @@ def samples(folder: Path, prompt_budget: float | None = None, new_tokens: int = 
     steps = (step for step in read_steps(folder) if step.command in ("convert", "finetune"))
     history = "".join(f", `{step.command}` on {step.settings.get('tokens', 0):,} tokens" for step in steps)
 
-    def answers(heading: str, prompt: str) -> list[str]:
+    def answers(question: str) -> list[str]:
+        prompt = f"{DOCUMENT}\n\n{question}"
         theirs, ours = (
             generate(each, prompt, tokenizer=tokenizer, max_new_tokens=new_tokens) for each in (dense, model)
         )
         name = "budget" if ours["realised_prompt_budget"] is None else "prompt budget"
         realised = f"at a realised {name} of {ours['realised_' + name.replace(' ', '_')]:.2f}"
         if ours["text"] == theirs["text"]:
-            return [f"### {heading}", f"The same from both, {realised}:", _fenced(ours["text"])]
-        return [f"### {heading}", "Dense:", _fenced(theirs["text"]), f"Routed, {realised}:", _fenced(ours["text"])]
+            return [f"**{question}**", f"The same from both, {realised}:", _fenced(ours["text"])]
+        return [f"**{question}**", "Dense:", _fenced(theirs["text"]), f"Routed, {realised}:", _fenced(ours["text"])]
 
-    page = [
-        "# Sample answers",
+    introduction = (
         f"The model is {config.source or folder.name}{history}, at {setting or 'budget 1.0'}.\n"
-        f"Decoding is greedy, and stops at {new_tokens} tokens. These are all of the questions that "
-        "`benchmarks/showcase.py` asks,\nand the answers are unedited. Each question about a document follows it in "
-        "the same message.",
-    ]
-    for title, (document, *questions) in DOCUMENTS.items():
-        page += [f"## {title}", _fenced(document)]
-        page += [part for question in questions for part in answers(question, f"{document}\n\n{question}")]
-    page += ["## Without a document", *(part for question in QUESTIONS for part in answers(question, question))]
-    return "\n\n".join(page) + "\n"
+        f"Decoding is greedy, and stops at {new_tokens} tokens. These are all of the questions that the script asks,\n"
+        "and the answers are unedited. Each question follows this made-up document in the same message."
+    )
+    return "\n\n".join([introduction, _fenced(DOCUMENT), *(part for each in QUESTIONS for part in answers(each))])
 
 
 def card(folder: Path, data: Path, cards: Path) -> None:
@@ -106,7 +79,7 @@ def card(folder: Path, data: Path, cards: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=Path, metavar="MODEL", help="the chat model for docs/samples.md")
+    parser.add_argument("--samples", type=Path, metavar="MODEL", help="the chat model for the sample answers")
     parser.add_argument("--prompt-budget", type=float, help="for the samples; the checkpoint's by default")
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--cards", type=Path, nargs="+", default=[], metavar="MODEL")
@@ -116,9 +89,11 @@ def main() -> None:
     if not (options.samples or options.cards) or bool(options.cards) != bool(options.data):
         parser.error("give --samples, or --cards with --data")
     if options.samples:
-        page = samples(options.samples, options.prompt_budget, options.new_tokens)
-        (options.root / "docs").mkdir(parents=True, exist_ok=True)
-        (options.root / "docs" / "samples.md").write_text(page, "utf-8")
+        page = options.root / "docs" / "benchmarks.md"
+        before, rest = page.read_text("utf-8").split(START)
+        after = rest.rpartition(END)[2]
+        section = samples(options.samples, options.prompt_budget, options.new_tokens)
+        page.write_text(f"{before}{START}\n\n{section}\n\n{END}{after}", "utf-8")
     for folder in options.cards:
         card(folder, options.data, options.root / "model_cards")
 

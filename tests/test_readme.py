@@ -78,7 +78,8 @@ def test_the_first_run_goes_on_from_what_it_has(monkeypatch, capsys):
 
 def test_the_blocks_example():
     names = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/block.md").read_text("utf-8"), re.DOTALL)[1], names)
+    section = (ROOT / "docs/from-scratch.md").read_text("utf-8").partition("## Any PyTorch model")[2]
+    exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], names)
     assert names["y"].shape == (2, 16, 64)
 
 

@@ -14,12 +14,18 @@ def test_the_page_has_both_sides_answers_and_the_card_is_measured_once(data, cap
     model.config.source = "owner/Tiny"
     model.save_pretrained("one")
     tiny.tokenizer().save_pretrained("one")
+    manual = (Path(__file__).parents[2] / "docs/benchmarks.md").read_text("utf-8")
+    Path("root/docs").mkdir(parents=True)
+    Path("root/docs/benchmarks.md").write_text(manual + "A later section.", "utf-8")
     run_script("showcase.py --samples one --new-tokens 4 --cards one --data text.txt --root root")
-    page = Path("root/docs/samples.md").read_bytes().decode()
-    document, question, *_ = import_module("showcase").DOCUMENTS["A history"]
+    page = Path("root/docs/benchmarks.md").read_bytes().decode()
+    showcase = import_module("showcase")
+    document, question = showcase.DOCUMENT, showcase.QUESTIONS[0]
+    assert page.startswith(manual.partition(showcase.START)[0])
+    assert page.endswith(manual.partition(showcase.END)[2] + "A later section.")
     for budget in (1.0, 0.6):
         answer = generate("one", f"{document}\n\n{question}", prompt_budget=budget, max_new_tokens=4)["text"]
-        assert f"text\n{answer}\n```" in page.split("###")[1]
+        assert f"text\n{answer}\n```" in page.partition(question)[2].partition(showcase.QUESTIONS[1])[0]
     assert "Routed, at a realised prompt budget of 0." in page
     assert "text.txt" in Path("root/model_cards/Tiny-mod/README.md").read_text("utf-8")
     assert "Scoring" in capsys.readouterr().err
