@@ -21,9 +21,9 @@ from results import Results, markdown
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from hf_mod import MoDConfig
-from hf_mod.calibration.forecast import Sizes, held_in, size
 from hf_mod.calibration.mixing import MIX
-from hf_mod.calibration.resource_estimate import conversion
+from hf_mod.calibration.resource_check import held_in, size
+from hf_mod.calibration.resource_estimate import Sizes, conversion
 from hf_mod.calibration.sampling import default_tokens
 from hf_mod.checkpoint.recipe import read_steps
 from hf_mod.cli.allocator import reuse_freed_memory
@@ -37,8 +37,8 @@ CASES = {
 }
 # Llama 3's shapes: width, MLP width, layers, heads, and whether the head is tied
 SHAPES = {"1B": (2048, 8192, 16, 32, True), "8B": (4096, 14336, 32, 32, False), "70B": (8192, 28672, 80, 64, False)}
-UNITS = {"MB": 1e6, "GB": 1e9, "s": 1, "min": 60, "h": 3600}
-EXPECT = r"Expect about ([\d.]+) (.B) of memory, ([\d.]+) (.B) of disk .*, and ([\d.]+) (\w+)\."
+UNITS = {"MB": 1e6, "GB": 1e9}
+EXPECT = r"Expect about ([\d.]+) (.B) of memory and ([\d.]+) (.B) of disk"
 
 
 def _command(source: str, out: Path, options: list[str]) -> list[str]:
@@ -46,11 +46,11 @@ def _command(source: str, out: Path, options: list[str]) -> list[str]:
 
 
 def expected(source: str, options: list[str], out: Path) -> list[float]:
-    """Memory, disk and seconds, as the command prints them."""
+    """Memory and disk, as the command prints them."""
     command = _command(source, out.with_name("dry-run"), [*options, "--dry-run"])
     said = subprocess.run(command, capture_output=True, text=True).stderr
     found = re.search(EXPECT, said) or sys.exit(said)
-    return [float(found[at]) * UNITS[found[at + 1]] for at in (1, 3, 5)]
+    return [float(found[at]) * UNITS[found[at + 1]] for at in (1, 3)]
 
 
 def measured(source: str, options: list[str], out: Path) -> dict[str, Any]:
@@ -86,8 +86,9 @@ def _dense_seconds(source: str, length: int) -> float:
 
 def measured_table(runs: dict[str, dict[str, Any]]) -> str:
     def cells(run: dict[str, Any]) -> list[str]:
-        pairs = zip((size, size, "{:.0f} s".format), run["taken"], run["expected"], strict=True)
-        return [f"{form(taken)} ({said / taken - 1:+.0%})" for form, taken, said in pairs]
+        *amounts, seconds = run["taken"]
+        pairs = zip(amounts, run["expected"], strict=True)
+        return [*(f"{size(taken)} ({said / taken - 1:+.0%})" for taken, said in pairs), f"{seconds:.0f} s"]
 
     rows = ([name, *cells(run), f"{run['taken'][2] / run['dense_pass']:.1f}"] for name, run in runs.items())
     return markdown(["Conversion (the estimate's error)", "Memory", "Disk", "Time", "In dense passes"], rows)

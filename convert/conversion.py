@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from hf_mod.calibration.forecast import Forecast, Sizes, held_in
 from hf_mod.calibration.mixing import MIX, check_mix
-from hf_mod.calibration.resource_estimate import conversion
+from hf_mod.calibration.resource_check import held_in
+from hf_mod.calibration.resource_estimate import Sizes, conversion
 from hf_mod.calibration.sampling import default_tokens
 from hf_mod.calibration.workspace import beside, folder_beside, temporary
 from hf_mod.checkpoint.arguments import FEWEST_TOKENS, Capacity, check_count
@@ -39,7 +39,7 @@ from hf_mod.hub.upload import destination, retry_advice, upload
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.engine_registry import check_engine
 from hf_mod.model.errors import MoDError
-from hf_mod.terminal.progress import counting_down, note
+from hf_mod.terminal.progress import note
 
 
 def convert(
@@ -104,7 +104,7 @@ def convert(
         private: Create that repo private, and refuse one that is public.
         revision: The branch to push to.
         load: With False, return None and leave the result in `out`, which may be larger than memory.
-        dry_run: Only print the memory, disk and time to expect, refuse what cannot fit, and return None.
+        dry_run: Only print the memory and disk to expect, refuse what cannot fit, and return None.
     """
     started = time.monotonic()
     if out is not None:
@@ -135,7 +135,7 @@ def convert(
     config.hold_budget = bool(hold_budget)
     tokens, length = tokens or default_tokens(config), window_length(config, length)
     mix = 1.0 if data is None else MIX if mix is None else mix
-    forecast = _forecast(origin, config, out, (tokens if calibrate else None, length, mix), device, dtype, device_map)
+    _check_resources(origin, config, out, (tokens if calibrate else None, length, mix), device, dtype, device_map)
     if dry_run:
         return None
     tokenizer = origin.tokenizer(trust_remote_code) if tokenizer is None else tokenizer
@@ -154,7 +154,7 @@ def convert(
     step.settings |= {"capacity": config.capacity, "trust_remote_code": trust_remote_code}
     step.settings |= {"hold_budget": config.hold_budget, "subfolder": subfolder, "source_revision": source_revision}
     staging = nullcontext() if out is None else staged(Path(out))
-    with staging as folder, torch.random.fork_rng(devices=[]), counting_down(forecast.phases):
+    with staging as folder, torch.random.fork_rng(devices=[]):
         _open(origin, config, step, rehearse=calibrate or out is None)
         torch.default_generator.manual_seed(seed)
         if calibrate:
@@ -175,17 +175,16 @@ def convert(
     return open_model(out, "cpu", "auto")[0] if load else None
 
 
-def _forecast(
+def _check_resources(
     source: Source, config: MoDConfig, out: Name | None, text: tuple[Any, ...], device: Any, dtype: Any, device_map: Any
-) -> Forecast:
+) -> None:
     """`text` has the tokens, their windows' length and the mix."""
     device = pick_device(device) if device or source.model is None else source.model.device
-    forecast = conversion(Sizes(config, device, pick_dtype(dtype, device)), *text)
+    resources = conversion(Sizes(config, device, pick_dtype(dtype, device)), *text)
     folder = Path(tempfile.gettempdir()) if out is None else folder_beside(Path(out))
     advice = "Try --dtype bfloat16, --device-map auto or fewer --tokens. --no-calibrate needs little."
     unsure = device_map is not None or source.model is not None  # it has more devices, or holds its weights already
-    forecast.check(folder, advice, spread=unsure, held=0 if out is None else held_in(folder))
-    return forecast
+    resources.check(folder, advice, spread=unsure, held=0 if out is None else held_in(folder))
 
 
 def _open(source: Source, config: MoDConfig, step: Step, rehearse: bool) -> None:

@@ -14,7 +14,8 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from hf_mod.calibration.forecast import Forecast, Sizes, held_in
+from hf_mod.calibration.resource_check import held_in
+from hf_mod.calibration.resource_estimate import Sizes
 from hf_mod.calibration.thresholds import recalibrate, regrid
 from hf_mod.checkpoint.devices import pick_device, pick_dtype
 from hf_mod.checkpoint.names import Name, public_name
@@ -32,7 +33,7 @@ from hf_mod.finetune.choices import gather
 from hf_mod.finetune.loop import Loop, planned_steps
 from hf_mod.finetune.metrics import PLOT, Metrics, plot
 from hf_mod.finetune.processes import Processes, shards
-from hf_mod.finetune.resource_estimate import THRESHOLD_TOKENS, training
+from hf_mod.finetune.resource_estimate import training
 from hf_mod.finetune.saving import backbone_tensors, write_adapter
 from hf_mod.finetune.settings import Settings, resolve
 from hf_mod.finetune.state import ResumeError, RunFolder
@@ -43,9 +44,10 @@ from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model_cards import write_card
 from hf_mod.model_cards.inheritance import Parent
-from hf_mod.terminal.progress import counting_down, note
+from hf_mod.terminal.progress import note
 
 RECIPE = "training.yaml"
+THRESHOLD_TOKENS = 32_768  # to set the thresholds on, at most; a short run uses no more than it trains on
 
 
 def finetune(
@@ -72,7 +74,7 @@ def finetune(
         out: A new folder for the result.
         recipe: A YAML file of settings.
         resume: Go on with the unfinished run for `out`. Its settings are the defaults.
-        dry_run: Only print the memory, disk and time to expect, and refuse what cannot fit.
+        dry_run: Only print the memory and disk to expect, and refuse what cannot fit.
         engine: "auto", "torch", "cpu" or "cuda", for the passes without gradients: the teacher's, sampling,
             calibration and evaluation. It is not one of the run's settings, so a resumed run may use another.
         push_to_hub: A repo to push `out` to. The right to write to it is checked before the work starts.
@@ -96,10 +98,9 @@ def finetune(
         run = _Run(model, out, gather(recipe, settings), resume, engine)
         if repository is not None and run.settings.adapter:
             raise MoDError("--push-to-hub takes whole checkpoints. Leave out --adapter, or use `hf upload` afterwards.")
-        forecast = run.forecast(main)
+        run.check_resources(main)
         if not dry_run:
-            with counting_down(forecast.phases):
-                main = _train(run, repository)
+            main = _train(run, repository)
     if dry_run:
         return
     if main and written:
@@ -189,14 +190,13 @@ class _Run:
         if self.saved:
             resuming.check_same_settings(self.saved, self.settings)
 
-    def forecast(self, show: bool) -> Forecast:
+    def check_resources(self, show: bool) -> None:
         settings, device = self.settings, pick_device(self.settings.device)
         teacher = self.dense is not None or (settings.train == "all" and settings.has_original(self.config))
         sizes = Sizes(self.config, device, pick_dtype(settings.dtype, device))
-        forecast = training(sizes, settings, [] if self.saved else self.missing, teacher, shards())
+        resources = training(sizes, settings, [] if self.saved else self.missing, teacher, shards())
         advice = "Try --gradient-checkpointing, --dtype bfloat16, a lower --length or --batch-size, or FSDP."
-        forecast.check(self.folder.path, advice, show=show, held=held_in(self.folder.path))
-        return forecast
+        resources.check(self.folder.path, advice, show=show, held=held_in(self.folder.path))
 
     def start(self, processes: Processes) -> tuple[Loop, BestCheckpoint | None]:
         """A run from scratch has no weights to choose from."""

@@ -14,7 +14,7 @@ LARGEST_SURPRISE = 8.0  # a token counts as at most this many times its predicte
 LARGEST_UPDATE = 4.0  # in any fit, as a multiple of the median norm
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
     """`aᵀ b` over the tokens."""
     return sum(
         (x.t() @ y for x, y in zip(a.split(4096), b.split(4096), strict=True)),
@@ -36,21 +36,21 @@ class Regression:
         self.mean = self.weights @ z
         self.centred = z - self.mean
         self.weighted = self.centred * self.weights[:, None]
-        self.covariance = _product(self.weighted, self.centred)
+        self.covariance = _matmul(self.weighted, self.centred)
 
     def fit(self, targets: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
         """The matrix, [width, outputs], for the centred `z`, and the targets' mean."""
         spread = self.covariance.diagonal()
         regularised = self.covariance + torch.diag(ridge * spread + 1e-6 * spread.mean() + 1e-12)
         mean = self.weights @ targets
-        moments = _product(self.weighted, targets - mean)
+        moments = _matmul(self.weighted, targets - mean)
         return torch.linalg.solve(_solvable(regularised), _solvable(moments)).to(mean.device), mean
 
 
 def sensitivity(gradients: Tensor) -> Tensor:
     """A factor `L` of the metric `E[g gᵀ]`: `‖e L‖` is large for the errors `e` that move the model's output."""
     gradients = gradients / gradients.square().mean().sqrt().clamp(min=1e-30)
-    metric = _product(gradients, gradients) / len(gradients)
+    metric = _matmul(gradients, gradients) / len(gradients)
     metric.diagonal().add_(METRIC_FLOOR)
     return torch.linalg.cholesky(_solvable(metric)).to(metric.device)
 

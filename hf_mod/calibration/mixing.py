@@ -83,12 +83,12 @@ def mixed_samples(
         checked = [windows.window(at) for at in spare[:held_out]]
         if mix == 0 and len(own) < count:
             note(f"The text has {len(text):,} tokens. Calibration does better with {tokens:,}.")
-    varied: list[list[Samples]] = [[], []]
+    synthetic: list[list[Samples]] = [[], []]
     if mix > 0 or text is None:
         counts = count - len(own), held_out - len(checked)
-        varied = synthetic_sets(model, tokenizer, counts, length, seed, alone=5 * len(own) < count)
-    samples = Samples.join([*_interleaved(own, varied[0]), *_interleaved(checked, varied[1])])
-    learnt = len(own) + len(varied[0])
+        synthetic = synthetic_sets(model, tokenizer, counts, length, seed, alone=5 * len(own) < count)
+    samples = Samples.join([*_interleaved(own, synthetic[0]), *_interleaved(checked, synthetic[1])])
+    learnt = len(own) + len(synthetic[0])
     return samples[:learnt], samples[learnt:]
 
 

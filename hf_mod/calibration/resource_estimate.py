@@ -1,80 +1,66 @@
-"""What each part of a conversion needs. Fine-tuning has some of these parts too."""
+"""The memory and disk that a conversion needs, from a config alone. Fine-tuning has some of its parts too."""
 
 import math
-from typing import NamedTuple
 
 import torch
 
 from hf_mod.calibration.calibrate import LOGIT_ROWS
-from hf_mod.calibration.forecast import DISK_RATE, Forecast, Phases, Sizes
 from hf_mod.calibration.mixing import HELD_OUT
+from hf_mod.calibration.resource_check import Resources
 from hf_mod.calibration.sampling import spill_stride
 from hf_mod.calibration.stream import tokens_at_once
 from hf_mod.calibration.synthetic.author import SAMPLED_SHARE
 from hf_mod.calibration.synthetic.passages import CACHED_AT_ONCE
-from hf_mod.calibration.thresholds import OTHER_BUDGET_TOKENS
+from hf_mod.checkpoint.source.weights import empty_model
 from hf_mod.checkpoint.writing import SHARD_BYTES
+from hf_mod.model.configuration_mod import MoDConfig
+from hf_mod.model.flops import Costs
 
-PASSAGE_TOKENS = 200  # about, in one that the model writes
 FIT_ARRAYS = 9  # of [tokens, width] in float32, that the fit of one unit holds at once
 
 
-class Need(NamedTuple):
-    memory: float  # beside the weights
-    disk: float
-    phases: Phases
+class Sizes:
+    """What the estimates rest on: a model, on a device, in a dtype."""
+
+    def __init__(self, config: MoDConfig, device: torch.device, dtype: torch.dtype | str) -> None:
+        stored, costs = config.text_config.dtype or config.dtype or torch.float32, Costs(config)
+        self.config, self.device, self.units = config, device, len(costs.units)
+        self.dtype: torch.dtype = dtype if isinstance(dtype, torch.dtype) else stored
+        self.parameters = sum(parameter.numel() for parameter in empty_model(config.text_config).parameters())
+        self.stored, self.weights = self.parameters * stored.itemsize, self.parameters * self.dtype.itemsize
+        # On a CPU, the stored weights are mapped while they are widened.
+        self.loading = self.stored if device.type == "cpu" and stored != self.dtype else 0
+        shape = costs.shape
+        self.width, self.depth = shape.width, len(shape.windows)
+        self.routing = 4 * self.units * shape.width * (2 * config.bypass_rank + 2)  # bytes of one set of routers
+        self.token_cache = 2 * self.depth * shape.kv_heads * shape.head_dim * self.dtype.itemsize
+        inner = max(shape.mlp_width, shape.expert_width * shape.experts_per_token)
+        self.token_activations = (10 * shape.width + 4 * inner) * self.dtype.itemsize  # of a layer, for its backward
 
 
-def to_sample(sizes: Sizes, synthetic_tokens: float) -> Need:
-    tokens = SAMPLED_SHARE * synthetic_tokens
-    cached = min(tokens, CACHED_AT_ONCE)
-    seconds = sizes.decoding(tokens, max(1.0, cached / PASSAGE_TOKENS))
-    return Need(2 * cached * sizes.token_cache, 0, [("Sampling text", seconds)] if tokens else [])
+def to_sample(sizes: Sizes, synthetic_tokens: float) -> float:
+    """The memory for the KV cache, while the model writes its part of the synthetic text."""
+    return 2 * min(SAMPLED_SHARE * synthetic_tokens, CACHED_AT_ONCE) * sizes.token_cache
 
 
-def to_set_thresholds(sizes: Sizes, tokens: float, budget: float) -> Phases:
-    """With a pass over so many tokens at the model's own budget."""
-    return [("Setting thresholds", sizes.passes(budget * tokens + 3 * 0.8 * OTHER_BUDGET_TOKENS))]
-
-
-def to_calibrate(sizes: Sizes, tokens: int, budgets: dict[bool, float], threshold_tokens: int) -> Need:
-    """`budgets` has one for each set of routers, by whether it is the prompt's."""
-    units, width, stream = len(sizes.costs.units), sizes.width, tokens * sizes.width * sizes.dtype.itemsize
-    stride = spill_stride(2 * sizes.depth, stream)
-    again = sizes.passes(tokens * (stride - 1) / 2)
-    products = units * (2 * tokens + 4 * width) * width**2 / sizes.rate(torch.float32)  # one such product in every unit
-    phases = [("Running the dense model", sizes.passes(tokens))]
-    for prompt, budget in budgets.items():
-        heads = 2 * tokens * (0.3 if prompt else 1)
-        phases += [("Fitting routers", sizes.passes(2 * tokens, heads) + 8 * products + again)]
-        phases += [("Refitting on the routed stream", sizes.passes(budget * tokens) + 4 * products + again)]
-        phases += to_set_thresholds(sizes, threshold_tokens, budget)
+def to_calibrate(sizes: Sizes, tokens: int, router_sets: int) -> tuple[float, float]:
+    """The memory beside the weights, and the disk."""
+    width, stream = sizes.width, tokens * sizes.width * sizes.dtype.itemsize
     backward = min(tokens, tokens_at_once(sizes.device)) * sizes.token_activations
     logits = 4 * 4 * LOGIT_ROWS * sizes.config.vocab_size
     memory = 4 * stream + FIT_ARRAYS * 4 * tokens * width + 8 * 4 * width**2 + backward + logits
-    disk = (math.ceil(2 * sizes.depth / stride) + 4) * stream + len(budgets) * (
-        4 * units * width**2 + 3 * sizes.routing
-    )
-    return Need(memory, disk, phases)
+    spilled = (math.ceil(2 * sizes.depth / spill_stride(2 * sizes.depth, stream)) + 4) * stream
+    return memory, spilled + router_sets * (4 * sizes.units * width**2 + 3 * sizes.routing)
 
 
-def to_score(sizes: Sizes, tokens: float) -> Phases:
-    return [("Scoring", sizes.passes(2 * tokens, tokens))]
-
-
-def conversion(sizes: Sizes, tokens: int | None, length: int, mix: float) -> Forecast:
+def conversion(sizes: Sizes, tokens: int | None, length: int, mix: float) -> Resources:
     """`tokens` is None without calibration."""
-    config = sizes.config
-    budgets = {False: config.target_budget(config.budget)} if config.has_routes else {}
-    budgets |= {} if config.prompt_budgets is None else {True: config.prompt_budget or 1.0}
-    routing = len(budgets) * sizes.routing
+    router_sets = sizes.config.has_routes + (sizes.config.prompt_budgets is not None)
+    routing = router_sets * sizes.routing
     result = sizes.stored + routing
-    writing = [("Writing weights", 3 * result / DISK_RATE)]
     if tokens is None:
-        return Forecast(torch.device("cpu"), routing + 2 * min(SHARD_BYTES, result), result, result, writing)
-    held_out = min(HELD_OUT * length, tokens)
-    sampling = to_sample(sizes, mix * (tokens + held_out))
-    fitting = to_calibrate(sizes, tokens, budgets, tokens if 0.5 <= mix < 1 else 0)
-    memory = sizes.weights + routing + max(sampling.memory, fitting.memory, sizes.loading)
-    phases = [*sampling.phases, *fitting.phases, *to_score(sizes, held_out), *writing]
-    return Forecast(sizes.device, memory, max(fitting.disk, result), result, phases)
+        return Resources(torch.device("cpu"), routing + 2 * min(SHARD_BYTES, result), result, result)
+    sampling = to_sample(sizes, mix * (tokens + min(HELD_OUT * length, tokens)))
+    fitting, disk = to_calibrate(sizes, tokens, router_sets)
+    memory = sizes.weights + routing + max(sampling, fitting, sizes.loading)
+    return Resources(sizes.device, memory, max(disk, result), result)

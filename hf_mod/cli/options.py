@@ -40,7 +40,7 @@ RepetitionPenalty = Annotated[float | None, Option(help="Above 1, discourages to
 Chat = Annotated[bool | None, Option(help="Use the chat template. [default: if there is one]")]
 System = Annotated[str | None, Option(help="A system prompt.")]
 Reference = Annotated[str | None, Option(help="The dense model. [default: the original]")]
-DryRun = Annotated[bool, Option("--dry-run", help="Print the memory, disk and time to expect, and stop.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Print the memory and disk to expect, and stop.")]
 Seed = Annotated[int, Option(help="Seed for all that is random.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, not a table.")]
 

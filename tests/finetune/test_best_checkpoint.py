@@ -92,7 +92,7 @@ def test_progress_follows_the_main_budget_alone(converted, text, tmp_path, capsy
     finetune(converted, tmp_path / "out", data=text, steps=8, length=32, eval_every=4, mix=0)
     said = capsys.readouterr().err
     lines = re.findall(r"Training \d/8 KL (\S+), budget \S+ of (\S+), held out ([^,\n]*)", said)
-    assert re.search(r"Training 7/8 .* [1-9]\d* s left in all", said)
+    assert re.search(r"Training 7/8 .* \d\d:\d\d left", said)
     rows = history(tmp_path / "out")
     assert {target for _, target, _ in lines} == {"0.75"} != {str(row["target"]) for row in rows}
     for (earlier, later), row in zip(pairwise(lines), rows[1:], strict=True):
