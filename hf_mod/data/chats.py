@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from hf_mod.model.errors import MoDError
 
+from .control_tokens import escape, escape_messages
 from .json_values import embedded
 from .messages import function_of, whole_characters
 from .pieces import Chat, Message, Text
@@ -30,9 +31,10 @@ def render_chat(chat: Chat, tokenizer: PreTrainedTokenizerBase) -> Text:
             "Use an instruction-tuned model, or give plain text."
         )
     try:
-        template, messages = Template.of(tokenizer, chat.tools), chat.messages
+        template, messages = Template.of(tokenizer, escape(chat.tools, tokenizer)), chat.messages
         if any("tool_calls" in message for message in messages) and (form := _argument_form(template)):
             messages = [_with_calls(each, "arguments", _arguments(each, form, chat.where)) for each in messages]
+        messages = escape_messages(messages, tokenizer)
         text, tagged = template.tagged(messages)
         omitted = list(_omitted(messages, chat.where, template))
         answers = answer_spans(messages, text, tagged, template)

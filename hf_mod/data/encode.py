@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from .chats import render_chat
+from .control_tokens import tokenize_escaped
 from .marks import ANSWER, SEPARATOR, START
 from .pieces import Chat, Piece, Span, Text, bounded, cut
 from .turns import shared_length
@@ -118,7 +119,4 @@ def _ids(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
 
 
 def _tokenize(tokenizer: PreTrainedTokenizerBase, texts: list[str], offsets: bool) -> BatchEncoding:
-    # verbose=False drops the warning about the model's maximum length, which windows make moot.
-    return tokenizer(
-        texts, add_special_tokens=False, return_attention_mask=False, return_offsets_mapping=offsets, verbose=False
-    )
+    return tokenize_escaped(tokenizer, texts, return_offsets_mapping=offsets)
