@@ -11,9 +11,9 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from hf_mod import MoDConfig, MoDForCausalLM
+from hf_mod.checkpoint.atomic import replace_file
 from hf_mod.checkpoint.loading import load_model
 from hf_mod.checkpoint.original import find_dense
-from hf_mod.checkpoint.recipe import replace_file
 from hf_mod.checkpoint.views import view_of
 from hf_mod.checkpoint.wrapping import attach_routing
 from hf_mod.terminal.progress import track

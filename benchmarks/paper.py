@@ -21,8 +21,9 @@ from paper_models import SIZES, Size, backbone, byte_tokenizer, split_files, var
 from paper_report import report
 
 from hf_mod import MoDConfig
+from hf_mod.checkpoint.atomic import atomic, replace_file
 from hf_mod.checkpoint.loading import load_model
-from hf_mod.checkpoint.recipe import read_steps, replace_file
+from hf_mod.checkpoint.recipe import read_steps
 from hf_mod.checkpoint.text import load_windows
 from hf_mod.cli.allocator import reuse_freed_memory
 from hf_mod.evaluate import evaluate
@@ -53,9 +54,8 @@ class Study:
         self.texts = {name: out / f"{name}.txt" for name in parts}
         for name, files in parts.items():
             if not self.texts[name].exists():
-                with (partial_file := out / f".{name}.partial").open("wb") as joined:
+                with atomic(self.texts[name]) as unfinished, unfinished.open("wb") as joined:
                     joined.writelines(file.read_bytes() for file in files)
-                partial_file.replace(self.texts[name])
 
     def kept(self, name: str, compute: Callable[[], Any]) -> Any:
         file = self.out / f"{name}.json"

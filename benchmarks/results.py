@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from hf_mod.checkpoint.recipe import replace_file
+from hf_mod.checkpoint.atomic import replace_file
 
 
 def stamp(model: Path) -> list[Any]:

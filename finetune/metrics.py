@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hf_mod.checkpoint.recipe import replace_file
+from hf_mod.checkpoint.atomic import replace_file
 from hf_mod.finetune.processes import Processes
 from hf_mod.finetune.settings import Settings
 

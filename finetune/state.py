@@ -14,8 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from hf_mod.checkpoint.recipe import replace_file
-from hf_mod.checkpoint.staging import flush
+from hf_mod.checkpoint.atomic import atomic, remove_partials, replace_file, sync
 from hf_mod.checkpoint.stored import read_tensors
 from hf_mod.checkpoint.writing import shards
 from hf_mod.model.errors import MoDError
@@ -23,6 +22,7 @@ from hf_mod.model.errors import MoDError
 STATE_VERSION = 2
 METADATA, REQUEST, LOCK = "state.json", "request.json", "lock"
 LOCK_SECONDS = 1.0
+_HEADER_KEY = "facts"  # of the metadata in a safetensors file. Saved runs have it under this name.
 
 
 class ResumeError(MoDError):
@@ -71,6 +71,7 @@ class RunFolder:
         lock = self._locked()
         try:
             with lock:
+                remove_partials(self.path)
                 if not self.checkpoints():
                     self._remove_weights()
                 yield
@@ -94,9 +95,8 @@ class RunFolder:
             raise MoDError(f"{self.path} holds nothing to resume. Leave out --resume to start again.") from None
 
     def save(self, step: int, metadata: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> None:
-        partial, earlier = self.path / "partial", self.checkpoints()
-        shutil.rmtree(partial, ignore_errors=True)
-        try:
+        earlier = self.checkpoints()
+        with atomic(self.path / f"step-{step}") as partial:
             partial.mkdir()
             names: list[str] = []
             for number, shard in enumerate(shards(tensors)):
@@ -106,17 +106,18 @@ class RunFolder:
                 names += shard
             metadata = {"version": STATE_VERSION, "step": step, "tensors": len(names), **metadata}
             (partial / METADATA).write_text(json.dumps(metadata, indent=2), "utf-8")
-            for path in (*partial.iterdir(), partial, self.metrics):
-                flush(path)
-            partial.rename(self.path / f"step-{step}")
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-        flush(self.path)
-        for folder in earlier:
-            shutil.rmtree(folder.rename(partial))
+            sync(self.metrics)
+        self._discard(earlier)
+
+    def _discard(self, checkpoints: list[Path]) -> None:
+        """Each loses its name first, so that a kill cannot leave half of a checkpoint."""
+        discarded = self.path / "partial"
+        shutil.rmtree(discarded, ignore_errors=True)
+        for folder in checkpoints:
+            shutil.rmtree(folder.rename(discarded))
 
     def metadata(self) -> dict[str, Any] | None:
-        """Those of the last checkpoint, if there is one."""
+        """That of the last checkpoint, if there is one."""
         if not self.checkpoints():
             return None
         try:
@@ -145,17 +146,16 @@ class RunFolder:
 
     def keep(self, name: str, metadata: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Put weights aside, in place of any of that name."""
-        partial = self.path / "partial.safetensors"
-        save_file({key: tensor.cpu().contiguous() for key, tensor in tensors}, partial, {"facts": json.dumps(metadata)})
-        flush(partial)
-        partial.replace(self.path / f"{name}.safetensors")
+        on_cpu = {key: tensor.cpu().contiguous() for key, tensor in tensors}
+        with atomic(self.path / f"{name}.safetensors") as partial:
+            save_file(on_cpu, partial, {_HEADER_KEY: json.dumps(metadata)})
 
     def kept_metadata(self, name: str) -> dict[str, Any] | None:
         if not (file := self.path / f"{name}.safetensors").exists():
             return None
         try:
             with safe_open(file, "pt") as stored:
-                return json.loads(stored.metadata()["facts"])
+                return json.loads(stored.metadata()[_HEADER_KEY])
         except SafetensorError as error:
             raise ResumeError(f"{file} is damaged. Restore it, or remove it to go on without those weights.") from error
 
@@ -163,10 +163,7 @@ class RunFolder:
         return read_tensors(self.path / f"{name}.safetensors")
 
     def _remove_weights(self) -> None:
-        partial = self.path / "partial"
-        shutil.rmtree(partial, ignore_errors=True)
-        for folder in self.checkpoints():
-            shutil.rmtree(folder.rename(partial))
+        self._discard(self.checkpoints())
         for file in self.path.glob("*.safetensors"):
             file.unlink()
 

@@ -21,7 +21,7 @@ from hf_mod.checkpoint.devices import pick_device, pick_dtype
 from hf_mod.checkpoint.names import Name, public_name
 from hf_mod.checkpoint.original import find_dense
 from hf_mod.checkpoint.recipe import Step, record
-from hf_mod.checkpoint.staging import check_free, flush, staged
+from hf_mod.checkpoint.staging import check_free, staged
 from hf_mod.checkpoint.text import check_text, find_tokenizer, load_examples, load_tokenizer
 from hf_mod.checkpoint.writing import routing_state, write_checkpoint
 from hf_mod.data import TOKEN_LIMIT, Packed
@@ -104,7 +104,7 @@ def finetune(
     if dry_run:
         return
     if main and written:
-        _tidy(out, folder)
+        folder.remove()
     if main and repository is not None:
         upload(out, repository, retry_advice(out, repository))
 
@@ -136,14 +136,8 @@ def _train(run: "_Run", repository: Any) -> bool:
         if processes.main or processes.sharded:
             run.finish(loop, keeper)
         if processes.main:
-            _tidy(run.out, run.folder)
+            run.folder.remove()
     return processes.main
-
-
-def _tidy(out: Path, folder: RunFolder) -> None:
-    for path in (*out.rglob("*"), out, out.absolute().parent):  # before the only other copy goes
-        flush(path)
-    folder.remove()
 
 
 @contextmanager

@@ -14,11 +14,11 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from hf_mod.bench import side
 from hf_mod.checkpoint.arguments import check_count
+from hf_mod.checkpoint.atomic import replace_file
 from hf_mod.checkpoint.configs import adapter_base, routed_config
 from hf_mod.checkpoint.loading import dense_model, routed_model
 from hf_mod.checkpoint.names import Name, read_json
 from hf_mod.checkpoint.original import find_dense
-from hf_mod.checkpoint.recipe import replace_file
 from hf_mod.checkpoint.staging import check_free
 from hf_mod.checkpoint.views import view_of, without_routing
 from hf_mod.data import Data, describe_data

@@ -10,9 +10,10 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined, Template
 
+from hf_mod.checkpoint.atomic import replace_file
 from hf_mod.checkpoint.configs import adapter_base, routed_config
 from hf_mod.checkpoint.names import Name, public_name
-from hf_mod.checkpoint.recipe import SAMPLED, Step, current_steps, read_steps, replace_file
+from hf_mod.checkpoint.recipe import SAMPLED, Step, current_steps, read_steps
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.versions import LOWEST

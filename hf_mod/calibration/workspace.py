@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from hf_mod.checkpoint.atomic import atomic, partials_in, remove_partials
 from hf_mod.model.errors import MoDError
 from hf_mod.terminal.progress import note, progress
 
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 SAVE_EVERY = 30  # seconds
 _OWNER = "owner"
+_HEADER_KEY = "facts"  # of the metadata in a safetensors file. Interrupted calibrations have it under this name.
 
 
 class Workspace:
@@ -39,17 +41,23 @@ class Workspace:
         return self.folder / f"{key}.safetensors"
 
     def save(self, key: str, tensors: Mapping[str, Tensor], metadata: Any = None) -> None:
-        partial = self._file("partial")
+        """Only what an interrupted calibration can go on from has to wait for the disk."""
+        contiguous, file = {name: tensor.contiguous() for name, tensor in tensors.items()}, self._file(key)
         try:
-            save_file({name: t.contiguous() for name, t in tensors.items()}, partial, {"facts": json.dumps(metadata)})
+            with atomic(file) if self.resumable else nullcontext(file) as partial:
+                save_file(contiguous, partial, {_HEADER_KEY: json.dumps(metadata)})
         except SafetensorError as error:
             raise OSError(f"Calibration could not write to {self.folder}: {error}") from error
-        partial.replace(self._file(key))
+
+    def keep_only(self, *keys: str) -> None:
+        """Free the disk that all else takes."""
+        for file in set(self.folder.glob("*.safetensors")) - set(map(self._file, (_OWNER, *keys))):
+            file.unlink()
 
     def load(self, key: str, device: torch.device | str = "cpu") -> tuple[dict[str, Tensor], Any]:
         try:
             with safe_open(self._file(key), "pt") as file:
-                names, metadata = file.keys(), json.loads(file.metadata()["facts"])
+                names, metadata = file.keys(), json.loads(file.metadata()[_HEADER_KEY])
                 return {name: file.get_tensor(name).to(device, copy=True) for name in names}, metadata
         except (SafetensorError, FileNotFoundError) as error:
             raise MoDError(f"{self._file(key)} is damaged. Run the same command again to start afresh.") from error
@@ -62,8 +70,7 @@ class Workspace:
                 note(f"Going on from the interrupted calibration in {self.folder}.")
                 return
             note(f"{self.folder} was left by a calibration with other settings, so this one starts afresh.")
-            for file in set(self.folder.glob("*.safetensors")) - {self._file(_OWNER)}:
-                file.unlink()
+            self.keep_only()
         self.save(_OWNER, {}, owner)
 
     def steps(self, key: str, description: str, items: Sequence[T], state: Mapping[str, Tensor]) -> Iterator[T]:
@@ -99,9 +106,11 @@ def beside(out: Path) -> Iterator[Workspace]:
     """For the conversion that is staging `out`. It outlasts an interruption if it holds work that is worth keeping."""
     work, keep = Workspace(folder_beside(out), resumable=True), False
     folder = work.folder
-    if os.path.lexists(folder) and _OWNER not in work and (not folder.is_dir() or any(folder.iterdir())):
+    unused = folder.is_dir() and set(folder.iterdir()) <= set(partials_in(folder))
+    if os.path.lexists(folder) and _OWNER not in work and not unused:
         raise MoDError(f"{folder} is in the way: conversion keeps its progress there. Move it, or choose another name.")
     folder.mkdir(exist_ok=True)
+    remove_partials(folder)
     try:
         yield work
     except BaseException as error:

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers.utils import cached_file
 
+from hf_mod.checkpoint.atomic import replace_file
 from hf_mod.checkpoint.names import Name
 from hf_mod.data import Data, describe_data
 from hf_mod.data.sources import parse_sources
@@ -57,13 +58,3 @@ def record(folder: Path, step: Step, parent: Name | None) -> None:
 def current_steps(steps: list[Step]) -> list[Step]:
     """Those whose figures describe the weights as they are now: the last that changed them, and any after it."""
     return steps[max((index for index, step in enumerate(steps) if step.command != "eval"), default=0) :]
-
-
-def replace_file(file: Path, content: bytes) -> None:
-    """Write all of it or nothing, and never through a link: a folder in the Hub's cache is made of links."""
-    partial = file.with_name(f".{file.name}.partial")
-    try:
-        partial.write_bytes(content)
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -1,7 +1,6 @@
-"""Output folders that appear whole or not at all."""
+"""A command's new output folder: that its name is free, and that one run at a time writes it."""
 
 import os
-import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from hf_mod.checkpoint.atomic import atomic, partial_prefix, partials_in, sync
 from hf_mod.model.errors import MoDError
 from hf_mod.terminal.progress import note
 
@@ -23,16 +23,6 @@ def check_free(out: Path) -> None:
         raise MoDError(f"Cannot create {out}: {parent} is not a folder that you can write to.")
 
 
-def flush(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
 @contextmanager
 def staged(out: Path) -> Iterator[Path]:
     """A hidden sibling of `out` to write into. It becomes `out` on success, and is removed on any failure.
@@ -42,31 +32,27 @@ def staged(out: Path) -> Iterator[Path]:
     check_free(out)
     created = [parent for parent in out.absolute().parents if not parent.exists()]
     _clear_leftovers(out)
-    mark = secrets.token_hex(4)
-    folder = out.with_name(f".{out.name}.partial-{mark}")
     try:
-        folder.mkdir(parents=True)
-        with FileLock(folder / _LOCK):
-            yield folder
-        (folder / _LOCK).unlink(missing_ok=True)
+        with atomic(out, replace=False) as folder:
+            folder.mkdir(parents=True)
+            with FileLock(folder / _LOCK):
+                yield folder
+            (folder / _LOCK).unlink(missing_ok=True)
     except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
         for parent in created:
             with suppress(OSError):
                 parent.rmdir()
         raise
-    if os.path.lexists(out):
-        kept = folder.rename(out.with_name(f"{out.name}-{mark}"))
-        raise MoDError(f"Something else created {out} in the meantime. The finished result is in {kept}.")
-    folder.rename(out)
+    for parent in created:
+        sync(parent.parent)
 
 
 def _clear_leftovers(out: Path) -> None:
     """Those of other outputs are only named: on a shared disk, another machine's lock may not show here."""
-    for folder in sorted(out.parent.glob(".*.partial-????????")):
+    for folder in partials_in(out.parent):
         if folder.is_symlink() or not folder.is_dir():
             continue
-        own, has_lock = folder.name[:-8] == f".{out.name}.partial-", os.path.exists(folder / _LOCK)
+        own, has_lock = folder.name.startswith(partial_prefix(out)), os.path.exists(folder / _LOCK)
         if has_lock and _is_held(folder / _LOCK):
             if own:
                 raise MoDError(f"Another run is writing {out}. Wait for it, or choose another output folder.")

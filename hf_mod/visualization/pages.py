@@ -1,13 +1,13 @@
 """A self-contained HTML file, which appears whole or not at all."""
 
 import os
-import secrets
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
+from hf_mod.checkpoint.atomic import atomic
 from hf_mod.checkpoint.staging import check_free
 from hf_mod.model.errors import MoDError
 
@@ -31,10 +31,5 @@ def write_page(page_name: str, view: dict[str, Any], out: Path) -> None:
     page = environment.from_string(source(f"{page_name}.html.jinja")).render(view=view, source=source)
 
     out.parent.mkdir(parents=True, exist_ok=True)
-    partial = out.with_name(f".page.partial-{secrets.token_hex(4)}")
-    try:
+    with atomic(out, replace=False) as partial:
         partial.write_text(page, "utf-8")
-        check_page(out)  # the passes took a while
-        partial.rename(out)
-    finally:
-        partial.unlink(missing_ok=True)

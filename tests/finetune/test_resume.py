@@ -107,7 +107,7 @@ def test_a_kill_in_mid_save_costs_only_the_steps_since_the_last(converted, text,
     process = start(tmp_path / "log", die_in_the_second_save, converted, tmp_path / "out", text)
     process.join(600)
     assert process.exitcode == -signal.SIGKILL, (tmp_path / "log").read_text()
-    assert checkpoints(tmp_path / "out") == ["partial", "step-3"]
+    assert [name.rpartition("-")[0] for name in checkpoints(tmp_path / "out")] == [".step-6.partial", "step"]
     with (tmp_path / "out.training" / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 7, "lo')
     finetune(converted, tmp_path / "out", data=text, resume=True, **SHORT)
