@@ -162,7 +162,9 @@ def convert(
             step.settings |= {"budget": config.budget, "prompt_budget": prompt_budget, "column": column}
             job = Job(text, tokenizer, tokens, length, mix, seed)
             with temporary(None) if out is None else beside(Path(out)) as work:
-                state = job.run(origin.load(device, dtype, device_map), origin.expected, config, engine, work, step)
+                state = job.run(
+                    origin.load(device, dtype, device_map), origin.expected.logits, config, engine, work, step
+                )
             gc.collect()
         else:
             state = routing_state(without_backbone(config))

@@ -51,6 +51,7 @@ BACKBONES = {
     "gpt2": {},
     "gpt2-upcast": {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True, "n_inner": 40},
     "mistral": {"sliding_window": WINDOW},
+    "ministral": {**_MIXED_WINDOWS, "head_dim": 8},
     "qwen2": {**_MIXED_WINDOWS, "use_sliding_window": True},
     "qwen3": {**_MIXED_WINDOWS, "use_sliding_window": True, "head_dim": 12},
     "smollm3": {**_MIXED_WINDOWS, "use_sliding_window": True, "no_rope_layers": [1, 0, 0, 1]},

@@ -13,8 +13,9 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
 from .errors import MoDError, check_choice
-from .families import Shape, check_backbone
+from .families import Shape, check_backbone, drop_unread_settings
 from .flops import Costs, Unit
+from .rope_scaling import context_length, with_scaling
 
 FORMAT_VERSION = 2
 BUDGETS = "budget", "prompt_budget"  # a generation config can hold these too
@@ -39,9 +40,10 @@ _CHOICES = {
     "hold_budget": (True, False),
 }
 # Other tools look for these on the outer config.
-_FROM_BACKBONE = frozenset(
-    ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings", "use_cache")
-) | {f"{token}_token_id" for token in ("bos", "eos", "pad")}
+_FROM_BACKBONE = {"vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "use_cache"}
+_FROM_BACKBONE |= {f"{token}_token_id" for token in ("bos", "eos", "pad")}
+# Model cards have users add these at the top of config.json.
+_CONTEXT_SETTINGS = "max_position_embeddings", "rope_parameters", "rope_scaling"
 
 
 def _is_share(value: Any) -> bool:
@@ -64,6 +66,8 @@ def check_routing_names(routing: dict[str, Any]) -> None:
 
 class MoDConfig(PreTrainedConfig):
     """Mixture-of-Depths over the backbone that `text_config` describes. A field left as None takes the preset's value.
+
+    `max_position_embeddings` is the context that the model reads: the backbone's, lengthened by any YaRN scaling.
 
     Args:
         text_config: The backbone's config. It is copied.
@@ -130,19 +134,31 @@ class MoDConfig(PreTrainedConfig):
             )
         # The parent resets the sub-config's attention setting in place, which would make a live model non-causal.
         self.text_config = copy.deepcopy(self.text_config)
+        context = {name: kwargs.pop(name, None) for name in _CONTEXT_SETTINGS}
+        if isinstance(self.text_config, dict) and self.text_config.get("rope_parameters"):
+            inner = self.text_config.pop("rope_scaling", None)  # Transformers would let it drop the base frequency
+            context["rope_scaling"] = context["rope_scaling"] or inner
         super().__post_init__(**kwargs)
+        if self.from_scratch:  # it has been causal from its first step, whichever config it got its shape from
+            vars(self.text_config).pop("is_causal", None)
         check_backbone(self.text_config)
+        drop_unread_settings(self.text_config)
         self.tie_word_embeddings = self.text_config.tie_word_embeddings
         self.auto_map = {
             "AutoConfig": "configuration_mod.MoDConfig",
             "AutoModel": "modeling_mod.MoDModel",
             "AutoModelForCausalLM": "modeling_mod.MoDForCausalLM",
         }
+        for name, value in context.items():
+            if value:
+                self._set_on_backbone(name, value)
         self._apply_preset()
         self.check()
         self._overridden = frozenset[str]()  # what loading was given, and the backbone's settings that were set here
 
     def __getattr__(self, name: str) -> Any:
+        if name == "max_position_embeddings":
+            return context_length(self.text_config)
         if name in _FROM_BACKBONE or name in vars(self).get("_overridden", ()):
             return getattr(self.text_config, name)
         raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
@@ -150,21 +166,28 @@ class MoDConfig(PreTrainedConfig):
     def __setattr__(self, name: str, value: Any) -> None:
         """A setting of the backbone, such as `rope_parameters`, goes to the config that the backbone reads."""
         if "_overridden" in vars(self) and self._is_the_backbones(name):
-            setattr(self.text_config, name, value)
-            self._overridden |= {name}
+            self._set_on_backbone(name, value)
+            self._overridden |= {"rope_parameters" if name == "rope_scaling" else name}
             if name not in vars(self):
                 return
         super().__setattr__(name, value)
 
+    def _set_on_backbone(self, name: str, value: Any) -> None:
+        if name in ("rope_scaling", "rope_parameters"):
+            self.text_config.rope_parameters = with_scaling(self.text_config, copy.deepcopy(value))
+            self.text_config.standardize_rope_params()
+        else:
+            setattr(self.text_config, name, value)
+
     def _is_the_backbones(self, name: str) -> bool:
         shared = name.startswith("_") or name == "auto_map" or hasattr(type(self), name)
-        return not shared and hasattr(self.text_config, name)
+        return name == "rope_scaling" or (not shared and hasattr(self.text_config, name))
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         config, unused = super().from_dict(config_dict, return_unused_kwargs=True, **kwargs)
         for name in [name for name in kwargs if name in unused]:
-            if name == "rope_scaling" or config._is_the_backbones(name):  # the first is a property of every config
+            if config._is_the_backbones(name):
                 setattr(config, name, unused.pop(name))
         config._overridden |= kwargs.keys() & set(BUDGETS)
         return (config, unused) if return_unused_kwargs else config
@@ -212,6 +235,7 @@ class MoDConfig(PreTrainedConfig):
 
     def check(self) -> None:
         """Refuse settings that cannot work. Models call it too: `from_pretrained` sets fields after construction."""
+        check_backbone(self.text_config)
         self._check_routing()
         self.check_budget(self.budget)
         self.check_prompt_budget(self.prompt_budget)

@@ -40,7 +40,8 @@ class Family:
     # How it normalises, and the config's name for the epsilon.
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
     epsilon: str = "rms_norm_eps"
-    windowed: bool = False  # whether `sliding_window` in its config means anything
+    # Which layers its class gives the config's `sliding_window`: all, those that `layer_types` names, or none.
+    windows: Literal["all", "by_layer_type"] | None = None
 
 
 _GEMMA = Family(
@@ -48,7 +49,7 @@ _GEMMA = Family(
     after_attention="post_attention_layernorm",
     after_mlp="post_feedforward_layernorm",
     norm="rms_plus_one",
-    windowed=True,
+    windows="by_layer_type",
 )
 
 FAMILIES: dict[str, Family] = {
@@ -72,22 +73,23 @@ FAMILIES: dict[str, Family] = {
         norm="layer",
         epsilon="layer_norm_epsilon",
     ),
-    "mistral": Family(windowed=True),
-    "qwen2": Family(windowed=True),
-    "qwen3": Family(qk_norm="head", windowed=True),
-    "smollm3": Family(windowed=True),
+    "mistral": Family(windows="all"),
+    "ministral": Family(windows="by_layer_type"),  # Transformers loads a Mistral with `layer_types` as this
+    "qwen2": Family(windows="by_layer_type"),
+    "qwen3": Family(qk_norm="head", windows="by_layer_type"),
+    "smollm3": Family(windows="by_layer_type"),
     "phi3": Family(
         after_attention="resid_attn_dropout",
         after_mlp="resid_mlp_dropout",
         qkv=("qkv_proj",),
         mlp_in=("gate_up_proj",),
         activation="activation_fn",
-        windowed=True,
+        windows="all",
     ),
     "gemma2": replace(_GEMMA, attention_softcap=True),
     "gemma3_text": replace(_GEMMA, qk_norm="head", rotary_per_layer_type=True),
-    "mixtral": Family(expert_width="intermediate_size", windowed=True),
-    "qwen3_moe": Family(expert_width="moe_intermediate_size", qk_norm="head", windowed=True),
+    "mixtral": Family(expert_width="intermediate_size", windows="all"),
+    "qwen3_moe": Family(expert_width="moe_intermediate_size", qk_norm="head", windows="all"),
     "olmoe": Family(expert_width="intermediate_size", qk_norm="all", clip_qkv=True),
 }
 
@@ -104,6 +106,20 @@ def check_backbone(config: PreTrainedConfig) -> None:
     for option in ("add_cross_attention", "use_bidirectional_attention"):
         if getattr(config, option, False):
             raise MoDError(f"The model sets {option}. Only causal, decoder-only models can be routed.")
+    if not getattr(config, "is_causal", True):  # every family then attends in both directions
+        raise MoDError(
+            f"The model sets is_causal to {config.is_causal}, so it attends to later tokens. Only causal models can "
+            "be routed. If it is meant to be causal, remove is_causal from its config."
+        )
+
+
+def drop_unread_settings(config: PreTrainedConfig) -> None:
+    """Remove the settings of attention that the family's class ignores. Transformers' caches, its masks for `generate`
+    and its choice of a class would still obey them."""
+    windows = family_named(config.model_type).windows
+    read = {None: (), "all": ("sliding_window",), "by_layer_type": ("sliding_window", "layer_types")}[windows]
+    for name in {"sliding_window", "layer_types", "attention_chunk_size"}.difference(read):
+        vars(config).pop(name, None)
 
 
 @dataclass(frozen=True)
@@ -124,11 +140,12 @@ class Shape:
     @classmethod
     def of(cls, config: PreTrainedConfig) -> "Shape":
         width, heads, family = config.hidden_size, config.num_attention_heads, family_named(config.model_type)
-        window = getattr(config, "sliding_window", None) if family.windowed else None
+        window = config.sliding_window if family.windows else None
         experts = config.num_experts if family.expert_width else 0
         every, plain = getattr(config, "decoder_sparse_step", 1), getattr(config, "mlp_only_layers", None) or ()
         sparse = range(every - 1, config.num_hidden_layers, every) if experts else ()
-        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+        depth = config.num_hidden_layers
+        kinds = config.layer_types[:depth] if family.windows == "by_layer_type" else ["sliding_attention"] * depth
         return cls(
             width=width,
             heads=heads,

@@ -87,6 +87,8 @@ def describe_layers(config: PreTrainedConfig, model: PreTrainedModel) -> None:
     layers = list(getattr(model.get_decoder(), family_named(config.model_type).layers))
     if config.model_type != "gpt2":  # the others stop at the config's depth, even if they have more
         layers = layers[: config.num_hidden_layers]
+    if not all(getattr(module, "is_causal", True) for layer in layers for module in layer.modules()):
+        raise MoDError("The model's attention has is_causal turned off. Only causal models can be routed.")
     config.num_hidden_layers = len(layers)
     if getattr(config, "layer_types", None):  # the stock pass takes these by position
         config.layer_types = config.layer_types[: len(layers)]

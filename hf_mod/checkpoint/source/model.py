@@ -15,13 +15,13 @@ from hf_mod.checkpoint.loading import open_model, with_adapter
 from hf_mod.checkpoint.names import explained, public_name, read_json
 from hf_mod.checkpoint.source import in_memory
 from hf_mod.checkpoint.source.model_location import ModelLocation
-from hf_mod.checkpoint.source.parity import live_logits, stored_logits
+from hf_mod.checkpoint.source.parity import Outputs, live_outputs, stored_outputs
 from hf_mod.checkpoint.source.side_files import read_generation_config, read_tokenizer
 from hf_mod.checkpoint.source.weights import Weights, empty_model, short_name
 from hf_mod.checkpoint.stored import WEIGHT_FILES, Stored, abridged, fetch_weights, open_weights
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
-from hf_mod.model.families import family_named
+from hf_mod.model.families import drop_unread_settings, family_named
 from hf_mod.terminal.progress import note
 
 MULTIMODAL = "gemma3"  # its text tower is converted
@@ -31,7 +31,7 @@ class Source:
     """Making one reads only its config, and refuses what cannot be converted. `open` then reads its weights.
 
     Attributes:
-        place: Where its config and weights are, or for a model in memory where it was loaded from.
+        location: Where its config and weights are, or for a model in memory where it was loaded from.
         adapter: Where the adapter is that goes over them, if there is one. It can be the same place.
         config: That of the stock model that it comes to.
         remarks: What the conversion changes or leaves out.
@@ -39,7 +39,7 @@ class Source:
 
     generation_config: GenerationConfig
     weights: Weights
-    expected: Tensor  # the logits that the result has to give at budget 1.0
+    expected: Outputs  # what the result has to give at budget 1.0
     dtype: torch.dtype  # that Transformers loads it in
     adapted = False
 
@@ -88,6 +88,9 @@ class Source:
         for field in ("auto_map", "transformers_weights"):  # the class and the files are no longer the source's
             vars(config).pop(field, None)
         plain_outputs(config)
+        drop_unread_settings(config)
+        with explained(self.label):  # many a wrong value shows only when the model is built
+            empty_model(config)
         return config
 
     @property
@@ -146,9 +149,10 @@ class Source:
         if self.adapter is not None:
             self.model = self._with_adapter(self.adapter)
         if self.model is None:
-            self.expected = stored_logits(self.config, self.weights, self.label)
+            with explained(self.label):
+                self.expected = stored_outputs(self.config, self.weights, self.label)
             return
-        self.expected = live_logits(self.config, self.model, self.label)
+        self.expected = live_outputs(self.config, self.model, self.label)
         self.adapted = in_memory.is_adapted(self.model)
         self.model = in_memory.merged(self.model)
         self._match(in_memory.tensors_of(self.model))
