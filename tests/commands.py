@@ -10,7 +10,7 @@ import torch
 
 from hf_mod.cli import main
 from hf_mod.model import engine_registry
-from hf_mod.model.torch_engine import PlainEngine
+from hf_mod.model.torch_engine import TorchEngine
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +52,7 @@ def start_command(log, *arguments, **environment):
     return start(log, main, list(map(str, arguments)), **environment)
 
 
-class Witness(PlainEngine):
+class Witness(TorchEngine):
     """The reference under the name "cpu". It keeps the requests that it runs, and refuses those that `refuses`."""
 
     name = "cpu"

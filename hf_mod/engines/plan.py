@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from hf_mod.engines.watch import Watch
-from hf_mod.model.decoding import NextTokens
+from hf_mod.model.decoder import Decoder
 from hf_mod.model.engine import ForwardPass
 from hf_mod.model.families import Shape
 from hf_mod.model.flops import Unit
@@ -227,7 +227,7 @@ def _routing_fits(width: int, routing: Routing) -> bool:
     )
 
 
-def _lower(decoder: Any) -> Plan:
+def _lower(decoder: Decoder) -> Plan:
     shape, layers = decoder.costs.shape, decoder.layer_adapters()
     if shape.sparse_layers:
         raise UnsupportedError("mixtures of experts run on the PyTorch reference")
@@ -256,7 +256,7 @@ _plans: WeakKeyDictionary[nn.Module, tuple[Watch, Plan | str]] = WeakKeyDictiona
 _planning = threading.Lock()
 
 
-def forget(decoder: Any) -> None:
+def forget(decoder: Decoder) -> None:
     _plans.pop(decoder.backbone, None)
 
 
@@ -275,7 +275,7 @@ def interception(device: torch.device) -> str | None:
     return None
 
 
-def plan_for(decoder: Any, forward: ForwardPass, device_type: str) -> Plan | str:
+def plan_for(decoder: Decoder, forward: ForwardPass, device_type: str) -> Plan | str:
     """The decoder's plan as it is now, or why no engine for this kind of device can take the request."""
     device = forward.batch.order.device
     if device.type != device_type:
@@ -289,7 +289,7 @@ def plan_for(decoder: Any, forward: ForwardPass, device_type: str) -> Plan | str
     family, backbone = decoder.family, decoder.backbone
     roots = [getattr(backbone, family.layers), getattr(backbone, family.final_norm)]
     roots += decoder.routes, decoder.prompt_routes
-    closely = not isinstance(forward.batch, NextTokens)  # `generate` goes on with the weights that its prompt ran on
+    closely = not forward.batch.generated  # `generate` goes on with the weights that its prompt ran on
     with _planning:
         watch, plan = _plans.get(backbone, (None, ""))
         if watch is None or watch.changed(roots, closely):
@@ -307,7 +307,7 @@ def plan_for(decoder: Any, forward: ForwardPass, device_type: str) -> Plan | str
     return f"the weights are on {plan.device}" if isinstance(plan, Plan) and plan.device != device else plan
 
 
-def checked_plan(decoder: Any) -> Plan:
+def checked_plan(decoder: Decoder) -> Plan:
     """The plan that `plan_for` has just given, without looking at the modules again."""
     plan = _plans[decoder.backbone][1]
     assert isinstance(plan, Plan)

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .batch import Tokens
-from .kv_cache import ContiguousLayer, RaggedLayer
+from .kv_cache import KVLayer
 from .layer_adapter import LayerAdapter
 
 # cuDNN plans for tens of milliseconds at each new shape, and routing gives every layer its own number of queries.
@@ -34,7 +34,7 @@ def attend(
     z: Tensor | None,
     chosen: Tokens,
     keep_kv: bool,
-    store: ContiguousLayer | None,
+    store: KVLayer | None,
     kept: Tensor | None = None,
 ) -> Tensor:
     """The attention update of the `chosen` tokens, [count, width]. Keys and values go into `store`.
@@ -49,10 +49,8 @@ def attend(
         rotary = batch.rotary[layer.rotary_kind]
         q = rotate(q, chosen.take(rotary[0]), chosen.take(rotary[1]))
         k = rotate(k, sources.take(rotary[0]), sources.take(rotary[1]))
-    if isinstance(store, RaggedLayer):
-        store.append(k, v, sources)
-    elif store is not None:
-        store.update(batch.unflatten(k).transpose(1, 2), batch.unflatten(v).transpose(1, 2))
+    if store is not None:
+        store.write(k, v, sources)
     if not chosen.count:
         return x[:0]
 
@@ -61,17 +59,14 @@ def attend(
     if store is None or not batch.past:  # every row has its first token among the chosen, so the two grids line up
         k, v, key_order = sources.spread(k).transpose(1, 2), sources.spread(v).transpose(1, 2), sources.key_order()
         maskless = sources is chosen and kept is None
-    elif isinstance(store, RaggedLayer):
-        k, v, key_order = store.read(chosen.rows, batch.column_order)
-        k, v = k.to(q.dtype), v.to(q.dtype)  # an engine may have stored them in float32
-        maskless = batch.rows == 1 and batch.length == 1 and not batch.padded
     else:
-        k, v, key_order, rows = store.keys, store.values, batch.column_order, chosen.rows
-        maskless = batch.length == 1 and not batch.padded
+        k, v, key_order, rows = store.read(batch, chosen.rows)
+        k, v = k.to(q.dtype), v.to(q.dtype)  # an engine may have stored them in float32
+        maskless = batch.length == 1 and not batch.padded and not store.drops_tokens
 
     plain = not windowed and batch.start is None
     maskless = maskless and plain and (q.shape[2] == 1 or _is_sdpa(layer))
-    every_key = sources.index is None and not (batch.past and isinstance(store, RaggedLayer))
+    every_key = sources.index is None and not (batch.past and store is not None and store.drops_tokens)
     chunked = _chunk(q) < q.shape[2] and not (maskless and q.shape[2] >= CPU_CAUSAL_FROM)
     if plain and every_key and kept is None and rows is None and not batch.padded and chunked:
         mixed = _mix_prefixes(layer, q, k, v, chosen.spread(chosen.take(batch.order)))

@@ -16,10 +16,13 @@ class Batch:
     packed document.
     """
 
+    generated = False  # whether these are decode steps' tokens, which follow on from passes that have been checked
+    rope_length: int | None = None  # for a chunk: the length of its whole text, on which LongRoPE's angles depend
+
     def __init__(
         self, rows: int, length: int, past: int, mask: Tensor | None, positions: Tensor | None, device: torch.device
     ) -> None:
-        self.rows, self.length, self.past = rows, length, past
+        self.rows, self.length, self.past, self.device = rows, length, past, device
         if mask is not None and tuple(mask.shape) != (rows, past + length):
             raise MoDError(
                 f"attention_mask has shape {tuple(mask.shape)}, but {(rows, past + length)} is needed: "

@@ -116,15 +116,13 @@ class BudgetController:
         batch, units = self.batch, self.costs.units
         if self.ledger is None or not batch.past:
             return {unit: [0.0] * batch.rows for unit in units}
-        last = batch.column_order[:, : batch.past].argmax(1).cpu()
-        debts = self.ledger.debts_up_to(batch.past, batch.rows, len(units))[torch.arange(batch.rows), last]
-        return dict(zip(units, debts.T.tolist(), strict=True))
+        return dict(zip(units, self.ledger.last_debts(batch, len(units)).T.tolist(), strict=True))
 
     def cached(self, unit: Unit) -> list[int]:
         """How many keys each row has stored, if the unit's layer drops them."""
         if self.cache is None or not self.batch.past or self.costs.keep_kv or not unit.attends:
             return [0] * self.batch.rows
-        return (self.cache.layers[unit.layer].entries >= 0).sum(1).tolist()
+        return (self.cache.layers[unit.layer].entries[:, : self.batch.past] >= 0).sum(1).tolist()
 
     def terms(self, unit: Unit) -> Terms:
         costs = self.costs
@@ -147,9 +145,5 @@ class BudgetController:
         """Leave each token's debts in the cache, which can then be cropped at any of them."""
         if self.ledger is None:
             return
-        batch, units = self.batch, self.costs.units
-        debts = [self.debts.get(unit) or [self.opening[unit][row] for row in self.rows] for unit in units]
-        new = torch.zeros(batch.rows * batch.length, len(units), dtype=torch.float64)
-        new[batch.tokens.cells.cpu()] = torch.tensor(debts, dtype=torch.float64).T
-        earlier = self.ledger.debts_up_to(batch.past, batch.rows, len(units))
-        self.ledger.debts = torch.cat([earlier, new.unflatten(0, (batch.rows, batch.length))], 1)
+        debts = [self.debts.get(unit) or [self.opening[unit][row] for row in self.rows] for unit in self.costs.units]
+        self.ledger.add_debts(self.batch, torch.tensor(debts, dtype=torch.float64).T)

@@ -102,6 +102,8 @@ class MoDConfig(PreTrainedConfig):
     keys_to_ignore_at_inference = ["cache", "lm_loss", "routing_loss", "routing", "aux_loss", "router_logits"]
     has_no_defaults_at_init = True  # so every field is saved, and a checkpoint never depends on a later default
 
+    _unconverted = False  # whether it wraps a dense checkpoint that a command was given as it is
+
     text_config: Any = None
     preset: str = "retrofit"
     units: Any = None
@@ -313,6 +315,7 @@ class MoDConfig(PreTrainedConfig):
         if self.hold_budget and self.units == ["experts"]:
             raise MoDError("hold_budget does not work with no-op experts. Leave it out.")
         if budget != 1 and not self.is_calibrated:
+            self._check_converted(f"--budget {budget:g}")
             lack = "was converted without calibration" if self.has_routes else "has routers for prompts alone"
             raise MoDError(
                 f"This checkpoint {lack}, so it runs only at budget 1.0. "
@@ -330,12 +333,19 @@ class MoDConfig(PreTrainedConfig):
             if self.is_calibrated:
                 self._check_prompt_routing()
         elif self.prompt_budgets is None:
+            self._check_converted(f"--prompt-budget {budget:g}")
             raise MoDError(
                 "This checkpoint has no routers for prompts. "
                 f"Add them with: hf-mod finetune MODEL OUT --prompt-budget {budget:g} --data TEXT"
             )
         elif budget < (lowest := self.prompt_budgets[0]):
             raise MoDError(f"Prompt budget {budget:g} is lower than this model can reach. Its lowest is {lowest:g}.")
+
+    def _check_converted(self, flag: str) -> None:
+        if self._unconverted:
+            raise MoDError(
+                f"This model has no routers, so it runs at budget 1.0. Add them: hf-mod convert MODEL OUT {flag}"
+            )
 
     def _lowest_budget(self) -> float:
         return min(1.0, math.ceil(100 * Costs(self).lowest_budget() + 1) / 100)

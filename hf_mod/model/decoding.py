@@ -12,6 +12,8 @@ from .budgets import BudgetTable, Setting
 class NextTokens(Batch):
     """One generated token for each row. It is neither padding nor the start of a document, so nothing is looked up."""
 
+    generated = True
+
     def __init__(
         self, rows: int, past: int, mask: Tensor | None, positions: Tensor | None, device: torch.device
     ) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from torch import Tensor, nn
 from transformers import Cache
@@ -10,6 +10,7 @@ from transformers import Cache
 from .batch import Batch
 from .budget_controller import BudgetController
 from .budgets import Setting
+from .decoder import Decoder
 from .flops import Unit
 from .prompts import Prompt
 from .report import Work
@@ -60,13 +61,13 @@ class Engine(Protocol):
     name: str
     device_type: str | None  # "auto" does not ask an engine about tensors on another kind of device
 
-    def refusal(self, decoder: Any, forward: ForwardPass, named: bool) -> str | None:
+    def refusal(self, decoder: Decoder, forward: ForwardPass, named: bool) -> str | None:
         """Why it cannot take this request, or None. Unless it was `named`, being slower is a reason too."""
 
-    def run(self, decoder: Any, forward: ForwardPass) -> Result: ...
+    def run(self, decoder: Decoder, forward: ForwardPass) -> Result: ...
 
     def matmul(self, module: nn.Module, x: Tensor) -> Tensor | None:
         """A linear layer, such as the head, on [rows, inputs]. None leaves it to the PyTorch reference."""
 
-    def forget(self, decoder: Any) -> None:
+    def forget(self, decoder: Decoder) -> None:
         """Let go of all that would keep the decoder's weights alive: they are about to be moved or cast."""

@@ -1,12 +1,13 @@
 """The one place that picks an engine, and can say why."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from .decoder import Decoder
 from .engine import Engine, ForwardPass
 from .errors import MoDError, check_choice
-from .unrouted import TorchEngine
+from .torch_engine import TorchEngine
 
 NAMES = "auto", "torch", "cpu", "cuda"
 REFERENCE: Engine = TorchEngine()
@@ -37,7 +38,7 @@ def candidate(name: str, device: torch.device) -> Engine | None:
     return next((engine for engine in _registered.values() if engine.device_type == device.type), None)
 
 
-def choose(name: str, decoder: Any, forward: ForwardPass) -> Choice:
+def choose(name: str, decoder: Decoder, forward: ForwardPass) -> Choice:
     check_engine(name)
     engine = candidate(name, forward.batch.order.device)
     if engine is None:
@@ -50,6 +51,6 @@ def choose(name: str, decoder: Any, forward: ForwardPass) -> Choice:
     return Choice(REFERENCE, reason)
 
 
-def forget(decoder: Any) -> None:
+def forget(decoder: Decoder) -> None:
     for engine in _registered.values():
         engine.forget(decoder)

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, StaticCache
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 
 from .configuration_mod import BUDGETS
+from .dynamic_cache import is_static, prepare_cache
 from .engine_registry import candidate
 from .errors import MoDError
-from .kv_cache import prepare_cache
 from .passes import prompt_budget_of
 from .prompts import rewind
 
@@ -53,7 +53,7 @@ class RoutedGenerationMixin(GenerationMixin):
             model_kwargs.get("cache"),
             model_kwargs.get("budget"),
         )
-        if (kind == "static" or isinstance(given, StaticCache)) and (budget or self.config.budget) == 1:
+        if (kind == "static" or is_static(given)) and (budget or self.config.budget) == 1:
             super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)
             return
         # "hybrid" is a default that Gemma checkpoints carry, not a request.
@@ -68,7 +68,7 @@ class RoutedGenerationMixin(GenerationMixin):
     def _runs_ahead(self, model_kwargs: dict[str, Any], generation_config: GenerationConfig) -> bool:
         """Whether a decode step is likely to be one CUDA graph, behind which the host can prepare the next."""
         cache, device = model_kwargs.get("cache"), self.device
-        if device.type != "cuda" or cache is None or isinstance(cache, StaticCache):
+        if device.type != "cuda" or cache is None or is_static(cache):
             return False
         if generation_config.disable_compile or generation_config.prefill_chunk_size is not None:
             return False
@@ -85,7 +85,7 @@ class RoutedGenerationMixin(GenerationMixin):
 
         def call(*args: Any, **kwargs: Any) -> Any:
             cache = kwargs.get("cache")
-            return (compile_stock() if cache is None or isinstance(cache, StaticCache) else self)(*args, **kwargs)
+            return (compile_stock() if cache is None or is_static(cache) else self)(*args, **kwargs)
 
         return call
 
@@ -111,12 +111,7 @@ class RoutedGenerationMixin(GenerationMixin):
     ) -> Any:
         if self._batching_manager is None:
             raise MoDError("Continuous batching is part of the hf-mod package. Install it, and `import hf_mod` first.")
-        generation = generation_config or self.generation_config
-        manager = getattr(self, "_cached_continuous_batching_manager", None) or self._batching_manager(
-            self, generation, continuous_batching_config, workload_hints
-        )
-        manager.budgets = {name: getattr(generation, name, None) for name in BUDGETS}
-        return manager
+        return self._batching_manager(self, generation_config or self.generation_config, continuous_batching_config)
 
     def generate_batch(
         self, inputs: list[list[int]], generation_config: Any = None, *args: Any, **kwargs: Any
@@ -124,20 +119,9 @@ class RoutedGenerationMixin(GenerationMixin):
         """As in Transformers, and with a `budget` and a `prompt_budget`. It would only log what is refused here."""
         generation = copy.deepcopy(generation_config or self.generation_config)
         vars(generation).update({name: value for name in BUDGETS if (value := kwargs.pop(name, None)) is not None})
-        if (budget := getattr(generation, "budget", None)) is not None:
-            self.config.check_budget(budget)
-        self.config.check_prompt_budget(getattr(generation, "prompt_budget", None))
-        self._check_prompts(inputs)
+        batching = args[0] if args else kwargs.get("continuous_batching_config")
+        self.init_continuous_batching(generation, batching).check(inputs, kwargs.get("max_new_tokens"))
         return super().generate_batch(inputs, generation, *args, **kwargs)
-
-    def _check_prompts(self, prompts: list[list[int]]) -> None:
-        """In a shared batch, one bad prompt would end the others too."""
-        limit, vocabulary = self.config.max_position_embeddings, self.config.vocab_size
-        for ids in prompts:
-            if not 0 < len(ids) < limit:
-                raise MoDError(f"A prompt must have from 1 to {limit - 1} tokens for this model, not {len(ids)}.")
-            if not 0 <= min(ids) <= max(ids) < vocabulary:
-                raise MoDError(f"A prompt has a token id outside this model's vocabulary of {vocabulary}.")
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, next_sequence_length: int | None = None, inputs_embeds: Any = None, **kwargs: Any
@@ -157,6 +141,6 @@ class RoutedGenerationMixin(GenerationMixin):
         generated = next_sequence_length == 1 and not kwargs.get("is_first_iteration")
         if generated:
             inputs.pop("prompt_length", None)
-        elif isinstance(cache, StaticCache):  # its mask has become 4D, and a routed prompt needs the padding alone
+        elif is_static(cache):  # its mask has become 4D, and a routed prompt needs the padding alone
             inputs["padding_mask"] = kwargs.get("attention_mask")
         return inputs | {"unrounded_logits": True, "generated": generated}

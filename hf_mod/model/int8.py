@@ -1,11 +1,10 @@
 """Layers with 8-bit weights. Here they are unpacked for each product; an engine reads them as they are stored."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .decoder import Decoder
 from .modules import plain_weights
 
 GROUP = 64  # outputs that share a scale and an offset, for each input
@@ -63,7 +62,7 @@ class Int8Embedding(nn.Module):
         return (codes[group, :, ids % GROUP] * scales[group, :, 0] + offsets[group, :, 0]) * self.scale
 
 
-def quantize_decoder(decoder: Any) -> None:
+def quantize_decoder(decoder: Decoder) -> None:
     """Put int8 layers in the place of its plain projections, and of an embedding that the head is tied to."""
     for parent in list(getattr(decoder.backbone, decoder.family.layers).modules()):
         for name, child in parent.named_children():

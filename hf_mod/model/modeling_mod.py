@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel, Cache, PreTrainedModel, StaticCache
+from transformers import AutoModel, Cache, PreTrainedModel
 from transformers import initialization as init
 from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
@@ -14,6 +14,7 @@ from .batch import Batch
 from .budgets import BudgetTable, Setting, even_capacities, normal_threshold
 from .configuration_mod import BUDGETS, FORMAT_VERSION, MoDConfig
 from .decoding import LastSettings, NextTokens
+from .dynamic_cache import is_static, prepare_cache
 from .engine import Engine, ForwardPass
 from .engine_registry import REFERENCE, candidate, check_engine, choose, forget
 from .errors import MoDError
@@ -22,7 +23,6 @@ from .families import family_named
 from .flops import Costs, Unit
 from .generation import RoutedGenerationMixin
 from .int8 import Int8Linear, quantize_decoder
-from .kv_cache import prepare_cache
 from .layer_adapter import LayerAdapter
 from .losses import IGNORED, insist_on, next_token_labels
 from .modules import call, look_up, project
@@ -236,18 +236,27 @@ class MoDModel(MoDPreTrainedModel):
     def embed(self, batch: Batch, dtype: torch.dtype | None = None) -> Tensor:
         """The residual stream at the first layer, [tokens, width], in `dtype` or the model's. Sets `batch.rotary`."""
         family, backbone = self.family, self.backbone
-        dtype = self._backbone_dtype() if dtype is None and self.config.int8 else dtype
-        x = look_up(self.get_input_embeddings(), batch.ids, dtype) if batch.embeds is None else batch.embeds
-        x = batch.flatten(x).to(batch.order.device, dtype)
+        dtype = self.backbone_dtype() if dtype is None and self.config.int8 else dtype
+        if batch.ids is None:
+            assert batch.embeds is not None
+            x = batch.flatten(batch.embeds)
+        else:  # padding is not looked up: one long chunk beside many decode steps is mostly padding
+            ids = batch.ids if batch.cells is None else batch.flatten(batch.ids)[None]
+            x = look_up(self.get_input_embeddings(), ids, dtype).flatten(0, 1)
+        x = x.to(batch.order.device, dtype)
         if family.learned_positions:
             x = x + look_up(getattr(backbone, family.learned_positions), batch.positions[None], dtype)[0]
             if batch.token_types is not None:
                 x = x + batch.flatten(look_up(self.get_input_embeddings(), batch.token_types, dtype))
         elif len(x):  # a chunk of a prompt can be all padding
+            positions = batch.positions
+            if batch.rope_length is not None:  # LongRoPE goes by the highest position that it is given
+                positions = torch.cat([positions, positions.new_tensor([batch.rope_length - 1])])
             for kind in sorted(set(backbone.config.layer_types)) if family.rotary_per_layer_type else [None]:
-                cos, sin = backbone.rotary_emb(x, batch.positions[None], *([kind] if kind else []))
-                first, second = sin[0, :, None].to(x.device).chunk(2, -1)
-                batch.rotary[kind] = cos[0, :, None].to(x.device), torch.cat([-first, second], -1)
+                angles = backbone.rotary_emb(x, positions[None], *([kind] if kind else []))
+                cos, sin = (each[0, : len(x), None].to(x.device) for each in angles)
+                first, second = sin.chunk(2, -1)
+                batch.rotary[kind] = cos, torch.cat([-first, second], -1)
         return getattr(backbone, family.embedding_dropout)(x) if family.embedding_dropout else x
 
     def final_norm(self, x: Tensor) -> Tensor:
@@ -256,9 +265,9 @@ class MoDModel(MoDPreTrainedModel):
     def rounded(self, x: Any) -> Any:
         """An engine's float32 result in the backbone's dtype, as the PyTorch reference would give it."""
         plain = x.is_meta or torch.is_grad_enabled() or torch.is_autocast_enabled(x.device.type)
-        return x if plain else x.to(self._backbone_dtype())
+        return x if plain else x.to(self.backbone_dtype())
 
-    def _backbone_dtype(self) -> torch.dtype:
+    def backbone_dtype(self) -> torch.dtype:
         return next(getattr(self.backbone, self.family.final_norm).parameters()).dtype
 
     def layer_adapters(self) -> list[LayerAdapter]:
@@ -398,7 +407,7 @@ class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
                 return MoDCausalLMOutput(
                     logits=self.head(stock.last_hidden_state[:, kept], REFERENCE), cache=stock.cache
                 )
-        elif isinstance(cache, StaticCache) and (self.config.budget if budget is None else budget) == 1:
+        elif cache is not None and is_static(cache) and (self.config.budget if budget is None else budget) == 1:
             if cache.get_seq_length():
                 raise MoDError("A routed prompt goes into a StaticCache all at once, and only into an empty one.")
             static, cache = cache, prepare_cache(self.config, None)

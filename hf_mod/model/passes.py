@@ -1,4 +1,4 @@
-"""One forward pass: from its options to a request, and from an engine's result to the output."""
+"""One forward pass: from its options to a `ForwardPass`, and from an engine's result to the output."""
 
 from typing import Any
 
@@ -9,11 +9,12 @@ from transformers import Cache
 from .batch import Batch
 from .budget_controller import BudgetController
 from .budgets import Setting
+from .decoder import Decoder
+from .dynamic_cache import prepare_cache
 from .engine import Engine, ForwardPass
 from .engine_registry import choose
 from .errors import MoDError
 from .flops import Unit
-from .kv_cache import RaggedLayer, prepare_cache
 from .losses import balancing_loss, budget_loss, membership_loss
 from .outputs import MoDModelOutput
 from .prompts import Prompt, note_prompt, routed_tokens
@@ -23,7 +24,7 @@ from .trace import Pass, Trace
 
 
 def make_pass(
-    decoder: Any,
+    decoder: Decoder,
     batch: Batch,
     cache: Cache | None,
     use_cache: bool | None = None,
@@ -99,23 +100,27 @@ def prompt_budget_of(config: Any, budget: float | None, asked: float | None) -> 
     return None if prompt_budget == 1 == (config.budget if budget is None else budget) else prompt_budget
 
 
-def _moved(decoder: Any, settings: dict[Unit, Setting], offsets: Tensor | None) -> dict[Unit, Setting]:
+def _moved(decoder: Decoder, settings: dict[Unit, Setting], offsets: Tensor | None) -> dict[Unit, Setting]:
     if offsets is None:
         return settings
     by_unit = dict(zip(decoder.costs.units, offsets, strict=True))
     return {unit: Setting(own.capacity, own.threshold + by_unit[unit]) for unit, own in settings.items()}
 
 
-def want_only(decoder: Any, forward: ForwardPass, columns: slice | Tensor) -> None:
-    """Let the last layer leave out the tokens of all other columns, unless anything else would see the difference."""
-    batch, config = forward.batch, decoder.config
-    seen = forward.learning or forward.topk or forward.wants_states or forward.wants_router_logits
-    if seen or forward.hold or forward.replay or torch.compiler.is_compiling():
-        return
+def can_spare(decoder: Decoder) -> bool:
+    """Whether the last layer may leave out the tokens whose logits nobody wants, with no difference to be seen."""
+    config = decoder.config
     if not config.keep_kv or config.units == ["experts"]:
-        return
-    last, norm = (getattr(decoder.backbone, name) for name in (decoder.family.layers, decoder.family.final_norm))
-    if any(module._forward_hooks or module._forward_pre_hooks for module in (*last[-1].modules(), norm)):
+        return False
+    layers, norm = (getattr(decoder.backbone, name) for name in (decoder.family.layers, decoder.family.final_norm))
+    return not any(module._forward_hooks or module._forward_pre_hooks for module in (*layers[-1].modules(), norm))
+
+
+def want_only(decoder: Decoder, forward: ForwardPass, columns: slice | Tensor) -> None:
+    """Let the last layer leave out the tokens of all other columns, unless anything else would see the difference."""
+    batch = forward.batch
+    seen = forward.learning or forward.topk or forward.wants_states or forward.wants_router_logits
+    if seen or forward.hold or forward.replay or torch.compiler.is_compiling() or not can_spare(decoder):
         return
     wanted = torch.zeros(batch.length, dtype=torch.bool, device=batch.order.device)
     wanted[columns] = True
@@ -123,7 +128,7 @@ def want_only(decoder: Any, forward: ForwardPass, columns: slice | Tensor) -> No
 
 
 def run_pass(
-    decoder: Any,
+    decoder: Decoder,
     forward: ForwardPass,
     output_routing: bool | None = None,
     engine: str | None = None,
@@ -137,7 +142,7 @@ def run_pass(
     if forward.hold is not None:
         forward.hold.close()
     stores = () if cache is None or decoder.config.keep_kv else cache.layers
-    entries: Any = {index: store.entries for index, store in enumerate(stores) if isinstance(store, RaggedLayer)}
+    entries: Any = {index: store.entries for index, store in enumerate(stores) if store.drops_tokens}
     decisions, work = result.decisions, result.work
     routed = Routed(forward.settings, forward.prompt, forward.wanted if result.spared else None)
 
@@ -162,7 +167,7 @@ def run_pass(
 
 
 def _routing_loss(
-    decoder: Any, forward: ForwardPass, decisions: dict[Unit, Decision], report: RoutingReport | None
+    decoder: Decoder, forward: ForwardPass, decisions: dict[Unit, Decision], report: RoutingReport | None
 ) -> Tensor:
     batch, config, prompt = forward.batch, decoder.config, forward.prompt
     loss = torch.zeros_like(batch.order, dtype=torch.float32)

@@ -7,27 +7,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .decoder import Decoder
 from .engine import ForwardPass, Result
 from .flops import Unit
 from .selection import Decision, Group, Rule
 from .trainers import within
 from .units import Stage
+from .unrouted import backbone_can_run, run_backbone
 
 
-class PlainEngine:
+class TorchEngine:
     name = "torch"
     device_type: str | None = None
 
-    def refusal(self, decoder: Any, forward: ForwardPass, named: bool) -> str | None:
+    def refusal(self, decoder: Decoder, forward: ForwardPass, named: bool) -> str | None:
         return None
 
     def matmul(self, module: nn.Module, x: Tensor) -> Tensor | None:
         return None
 
-    def forget(self, decoder: Any) -> None:
+    def forget(self, decoder: Decoder) -> None:
         """It keeps nothing between passes."""
 
-    def run(self, decoder: Any, forward: ForwardPass) -> Result:
+    def run(self, decoder: Decoder, forward: ForwardPass) -> Result:
+        if forward.batch.order.is_cuda and backbone_can_run(decoder, forward):
+            return run_backbone(decoder, forward)  # a GPU waits for launches, and the backbone makes the fewest
         batch, cache, layers = forward.batch, forward.cache, decoder.layer_adapters()
         x = decoder.embed(batch) if forward.stream is None else forward.stream
         in_place = not (forward.wants_states or torch.is_grad_enabled())
@@ -62,7 +66,7 @@ def _rule(forward: ForwardPass, unit: Unit) -> Rule | None:
     return partial(forward.hold.keep, unit) if forward.hold is not None and unit in forward.settings else None
 
 
-def _groups(decoder: Any, forward: ForwardPass, unit: Unit) -> list[Group]:
+def _groups(decoder: Decoder, forward: ForwardPass, unit: Unit) -> list[Group]:
     prompt, groups = forward.prompt, []
     if unit in forward.settings:
         others = None if prompt is None else ~prompt.tokens
@@ -72,7 +76,7 @@ def _groups(decoder: Any, forward: ForwardPass, unit: Unit) -> list[Group]:
     return groups
 
 
-def _run_stage(decoder: Any, forward: ForwardPass, unit: Unit, stage: Stage, x: Tensor) -> Any:
+def _run_stage(decoder: Decoder, forward: ForwardPass, unit: Unit, stage: Stage, x: Tensor) -> Any:
     """The new stream, the experts' logits or None, and any decision: flat, as gradient checkpointing needs."""
     if forward.learning or forward.wants_router_logits:
         stage = replace(stage, router_logits=[])

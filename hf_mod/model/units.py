@@ -11,7 +11,7 @@ from .batch import Batch, Tokens
 from .budgets import Setting
 from .configuration_mod import MoDConfig
 from .experts import against_no_ops, mix_experts, pick_experts, share_with_no_ops
-from .kv_cache import ContiguousLayer
+from .kv_cache import KVLayer
 from .layer_adapter import LayerAdapter
 from .routers import Route
 from .selection import Decision, Group, Rule, decide_groups, split
@@ -25,7 +25,7 @@ class Stage:
     layer: LayerAdapter
     kind: str
     batch: Batch
-    store: ContiguousLayer | None = None
+    store: KVLayer | None = None
     in_place: bool = False  # whether nothing else needs the stream as it was
     rule: Rule | None = None
     router_logits: list[Tensor] | None = None  # takes those of a mixture of experts, if any token reaches it

@@ -4,35 +4,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, StaticCache
+from transformers import Cache
 
+from .decoder import Decoder
+from .dynamic_cache import is_static, prepare_cache
 from .engine import ForwardPass, Result
 from .errors import MoDError
-from .kv_cache import RaggedLayer, prepare_cache
 from .outputs import MoDModelOutput
-from .torch_engine import PlainEngine
 
 _EXTRAS = "labels", "output_routing", "trace", "output_hidden_states", "output_attentions", "output_router_logits"
 
 
-class TorchEngine(PlainEngine):
-    """The reference. An accelerator waits for launches, so there a pass with nothing to route makes only stock's."""
-
-    def run(self, decoder: Any, forward: ForwardPass) -> Result:
-        if forward.batch.order.is_cuda and backbone_can_run(decoder, forward):
-            return run_backbone(decoder, forward)
-        return super().run(decoder, forward)
-
-
-def backbone_can_run(decoder: Any, forward: ForwardPass) -> bool:
+def backbone_can_run(decoder: Decoder, forward: ForwardPass) -> bool:
     batch, wants_more = forward.batch, forward.wants_states or forward.wants_router_logits
     if forward.settings or forward.prompt or forward.stream is not None or decoder.training or wants_more:
         return False
-    ragged = forward.cache is not None and any(isinstance(layer, RaggedLayer) for layer in forward.cache.layers)
-    return batch.start is None and len(batch.order) > 0 and not ragged
+    layers = () if forward.cache is None else forward.cache.layers
+    by_column = all(layer.entries is None and not layer.drops_tokens for layer in layers)
+    return batch.start is None and len(batch.order) > 0 and by_column
 
 
-def run_backbone(decoder: Any, forward: ForwardPass) -> Result:
+def run_backbone(decoder: Decoder, forward: ForwardPass) -> Result:
     batch, cache = forward.batch, forward.cache
     # Without a mask or a cache, Transformers would take any gap in the positions for the start of a document.
     masked = batch.padded or (cache is None and batch.positions is not batch.order)
@@ -42,7 +34,7 @@ def run_backbone(decoder: Any, forward: ForwardPass) -> Result:
 
 
 def stock_pass(
-    decoder: Any,
+    decoder: Decoder,
     ids: Tensor | None,
     mask: Any,
     positions: Tensor | None,
@@ -56,7 +48,7 @@ def stock_pass(
 
     No `Batch` is made, as that reads the mask on the host.
     """
-    static, config = isinstance(cache, StaticCache), decoder.config
+    static, config = is_static(cache), decoder.config
     if not (static or torch.compiler.is_compiling()):
         return None
     routed = (config.budget if budget is None else budget) != 1
@@ -86,7 +78,7 @@ def _real_positions(mask: Tensor, cache: Cache | None, given: Any) -> Tensor:
 
 
 def _hidden(
-    decoder: Any,
+    decoder: Decoder,
     ids: Tensor | None,
     mask: Any,
     positions: Tensor | None,

@@ -8,8 +8,8 @@ from torch._dynamo.testing import CompileCounter
 from transformers import CompileConfig, StaticCache
 
 from hf_mod import MoDError
+from hf_mod.model.dynamic_cache import prepare_cache
 from hf_mod.model.engine_registry import REFERENCE
-from hf_mod.model.kv_cache import prepare_cache
 from hf_mod.model.passes import make_pass
 from hf_mod.model.unrouted import backbone_can_run, run_backbone
 

@@ -1,12 +1,11 @@
 """The CPU engine as the model sees it."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from hf_mod.engines import plan as plans
 from hf_mod.engines.plan import Plan
+from hf_mod.model.decoder import Decoder
 from hf_mod.model.engine import ForwardPass, Result
 
 
@@ -14,7 +13,7 @@ class CpuEngine:
     name = "cpu"
     device_type: str | None = "cpu"
 
-    def refusal(self, decoder: Any, forward: ForwardPass, named: bool) -> str | None:
+    def refusal(self, decoder: Decoder, forward: ForwardPass, named: bool) -> str | None:
         plan = plans.plan_for(decoder, forward, "cpu")
         if isinstance(plan, str):
             return plan
@@ -25,7 +24,7 @@ class CpuEngine:
             return f"the input has a width of {given.shape[-1]}, and the model of {plan.shape.width}"
         return plan.derived["cpu refusal"]
 
-    def run(self, decoder: Any, forward: ForwardPass) -> Result:
+    def run(self, decoder: Decoder, forward: ForwardPass) -> Result:
         from hf_mod.engines.cpu.forward import run
 
         return run(decoder, plans.checked_plan(decoder), forward)
@@ -43,7 +42,7 @@ class CpuEngine:
 
         return forward.matmul(matrix, x)
 
-    def forget(self, decoder: Any) -> None:
+    def forget(self, decoder: Decoder) -> None:
         plans.forget(decoder)
 
 

@@ -1,4 +1,4 @@
-"""One request: give the kernels their buffers and the cache, launch them, and collect what they decided."""
+"""One forward pass: give the kernels their buffers and the cache, launch them, and collect what they decided."""
 
 from functools import partial
 from typing import Any
@@ -11,12 +11,12 @@ from hf_mod.engines.cpu.kernels import gemm, records, units
 from hf_mod.engines.cpu.kernels.native import compiled
 from hf_mod.engines.cpu.launch import launch
 from hf_mod.engines.cpu.tables import Tables, filled, matrix_record
-from hf_mod.engines.pages import PagedLayer
 from hf_mod.engines.plan import Matrix, Plan
+from hf_mod.model.decoder import Decoder
+from hf_mod.model.dynamic_cache import ContiguousLayer, RaggedLayer
 from hf_mod.model.engine import ForwardPass, Result
-from hf_mod.model.errors import MoDError
 from hf_mod.model.flops import Unit
-from hf_mod.model.kv_cache import ContiguousLayer, RaggedLayer
+from hf_mod.model.kv_cache import KVLayer, Slots
 from hf_mod.model.selection import Decision, random_scores
 
 GATES = {"none": records.NO_GATE, "sigmoid": records.SIGMOID, "raw": records.RAW}
@@ -25,7 +25,7 @@ CPU = torch.device("cpu")
 
 
 class _Pass:
-    def __init__(self, decoder: Any, plan: Plan, forward: ForwardPass) -> None:
+    def __init__(self, decoder: Decoder, plan: Plan, forward: ForwardPass) -> None:
         if "cpu" not in plan.derived:
             plan.derived["cpu"] = Tables(plan)
         self.plan, self.forward, self.config = plan, forward, decoder.config
@@ -35,7 +35,7 @@ class _Pass:
         self.x = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         self.tokens, self.columns = len(x), batch.past + batch.length
         self.held: list[Any] = []  # all that the kernels have the address of
-        self.stores: list[tuple[int, Any, Tensor | None]] = []  # a unit's index, its cache layer, and any new entries
+        self.reserved: list[tuple[int, KVLayer, Slots]] = []  # each with its unit's index
 
     def _address(self, data: Tensor | np.ndarray | None, dtype: torch.dtype | None = None) -> int:
         if data is None:
@@ -109,38 +109,19 @@ class _Pass:
     def _routed(self) -> list[tuple[int, Unit]]:
         return [(index, unit) for index, unit in enumerate(self.forward.units) if unit in self.forward.settings]
 
-    def _room(self, store: Any, index: int) -> tuple[int, int, int, int, int]:
-        """A unit's fields for one layer of the cache, which now has room for this pass."""
-        batch, shape, entries = self.batch, self.plan.shape, None
-        if isinstance(store, PagedLayer):
-            keys, values = store.pools
-            return keys.data_ptr(), values.data_ptr(), store.page, self._address(store.entries), records.PAGED
-        if store.get_seq_length() != batch.past:
-            raise MoDError(
-                "The cache's layers hold different numbers of tokens: a pass was cut short. Start a new one."
-            )
-        if isinstance(store, RaggedLayer):
-            entries = torch.full((batch.rows, self.columns), -1, dtype=torch.int32, device=CPU)
-            if store.entries is not None and batch.past:
-                if len(store.entries) != batch.rows:
-                    raise MoDError(f"The cache holds {len(store.entries)} sequences, and the input has {batch.rows}.")
-                entries[:, : batch.past] = store.entries
-        rows, added = (batch.rows, batch.length) if entries is None else (1, self.tokens)
-        keys, values = store.reserve((rows, shape.kv_heads, added, shape.head_dim), torch.float32, CPU)
-        if entries is None and batch.cells is not None:  # the PyTorch reference reads padding, and 0 times NaN is not 0
-            keys[:, :, batch.past : self.columns] = values[:, :, batch.past : self.columns] = 0
-        self.stores.append((index, store, entries))
-        return keys.data_ptr(), values.data_ptr(), keys.shape[2], self._address(entries), store.stored
+    def _reserve(self, store: KVLayer, index: int) -> tuple[int, int, int, int, int]:
+        """A unit's fields for one layer of the KV cache."""
+        keys, values, entries, next_free = slots = store.reserve(self.batch, self.plan.shape, torch.float32)
+        self.reserved.append((index, store, slots))
+        if next_free is None:
+            next_free = records.PAGED_DROPPING if store.drops_tokens else records.PAGED
+        return keys.data_ptr(), values.data_ptr(), keys.shape[2], self._address(entries), next_free
 
     def _commit(self, table: np.ndarray) -> None:
-        """The cache counts the new tokens only once the whole pass has run."""
-        for index, store, entries in self.stores if self.forward.cache is not None else ():
-            if entries is None:
-                store.advance(self.batch.length)
-            else:
-                store.entries = entries
-                store.advance(int(table["stored"][index]) - store.stored)
-                store.trim()
+        """The KV cache counts the new tokens only once the whole pass has run."""
+        for index, store, slots in self.reserved if self.forward.cache is not None else ():
+            moved = slots if slots.next_free is None else slots._replace(next_free=int(table["next_free"][index]))
+            store.commit(self.batch, moved)
         if (hold := self.forward.hold) is not None:
             hold.debts = dict(zip((unit for _, unit in self._routed()), self.debts.tolist(), strict=True))
 
@@ -150,11 +131,13 @@ class _Pass:
         wanted, last = self._address(forward.wanted), len(tables.mlp) - 1
         shared = None  # without a cache, each layer writes over the last one's keys and values
         for index, unit in enumerate(forward.units):
-            attends, room = unit.attends, (0,) * 5
+            attends, slots = unit.attends, (0,) * 5
             if attends and forward.cache is not None:
-                room = self._room(forward.cache.layers[unit.layer], index)
+                slots = self._reserve(forward.cache.layers[unit.layer], index)
             elif attends:
-                room = shared = shared or self._room(ContiguousLayer() if self.config.keep_kv else RaggedLayer(), index)
+                slots = shared = shared or self._reserve(
+                    ContiguousLayer() if self.config.keep_kv else RaggedLayer(), index
+                )
             halves = tables.attention[unit.layer] * attends, tables.mlp[unit.layer] * (unit.kind != "attention")
             routing, threshold, capacity, prompt_routing, prompt_threshold = 0, 0.0, 0.0, 0, 0.0
             if own := forward.settings.get(unit):
@@ -162,7 +145,7 @@ class _Pass:
             if own := prompt_settings.get(unit):
                 prompt_routing, prompt_threshold = tables.prompt_routing[unit], float(own.threshold)
             places = routing, prompt_routing, wanted * (unit.layer == last)
-            rows.append((*halves, *places, *room, threshold, prompt_threshold, capacity))
+            rows.append((*halves, *places, *slots, threshold, prompt_threshold, capacity))
         return np.array(rows, records.UNIT)
 
     def run(self) -> Result:
@@ -188,7 +171,7 @@ def _decisions(order: list[Unit], routed: Any, scores: np.ndarray, keeps: np.nda
     return {unit: Decision(*decision) for unit, *decision in rows if unit in routed}
 
 
-def run(decoder: Any, plan: Plan, forward: ForwardPass) -> Result:
+def run(decoder: Decoder, plan: Plan, forward: ForwardPass) -> Result:
     return _Pass(decoder, plan, forward).run()
 
 

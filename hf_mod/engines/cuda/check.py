@@ -2,15 +2,16 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from hf_mod.model.decoder import Decoder
+from hf_mod.model.dynamic_cache import prepare_cache
 from hf_mod.model.engine import ForwardPass, Result
 from hf_mod.model.engine_registry import REFERENCE
 from hf_mod.model.flops import Unit
-from hf_mod.model.kv_cache import prepare_cache
 
 # Of the last hidden states and of the scores, relative to their size.
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
@@ -28,7 +29,7 @@ class Verdict(NamedTuple):
 class Trial:
     """A pass over random tokens that is routed as `like` is: a prefill, or a decode `step` after one."""
 
-    def __init__(self, decoder: Any, like: ForwardPass, rows: int, step: bool) -> None:
+    def __init__(self, decoder: Decoder, like: ForwardPass, rows: int, step: bool) -> None:
         config, draw = decoder.config, torch.Generator().manual_seed(0)
         length = min(max(8, LENGTH // rows) if step else LENGTH, config.max_position_embeddings)
         ids = torch.randint(config.vocab_size, (rows, length), generator=draw, device="cpu").to(like.batch.order.device)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from hf_mod.engines import plan as plans
 from hf_mod.engines.cuda.check import Trial, Verdict
-from hf_mod.engines.pages import PagedLayer
 from hf_mod.engines.plan import Plan
+from hf_mod.model.decoder import Decoder
 from hf_mod.model.engine import ForwardPass, Result
 
 LEAST_TRITON = 3, 6
@@ -47,7 +47,7 @@ class CudaEngine:
     name = "cuda"
     device_type: str | None = "cuda"
 
-    def refusal(self, decoder: Any, forward: ForwardPass, named: bool) -> str | None:
+    def refusal(self, decoder: Decoder, forward: ForwardPass, named: bool) -> str | None:
         plan = plans.plan_for(decoder, forward, str(self.device_type))
         if isinstance(plan, str):
             return plan
@@ -61,7 +61,7 @@ class CudaEngine:
             return "a CUDA graph is being captured around it"
         return _unavailable(device)
 
-    def verdict(self, decoder: Any, plan: Plan, forward: ForwardPass) -> Verdict:
+    def verdict(self, decoder: Decoder, plan: Plan, forward: ForwardPass) -> Verdict:
         """Each kind of pass has its own kernels, and so its own trial."""
         derived, kind = _derived(plan), _kind(decoder, plan, forward)
         with derived.lock:
@@ -76,11 +76,11 @@ class CudaEngine:
                     derived.verdicts[kind] = Verdict(wrong=f"it failed on this device ({type(error).__name__}: {said})")
             return derived.verdicts[kind]
 
-    def run(self, decoder: Any, forward: ForwardPass) -> Result:
+    def run(self, decoder: Decoder, forward: ForwardPass) -> Result:
         plan = plans.checked_plan(decoder)
         return self._run(decoder, plan, _kind(decoder, plan, forward), forward)
 
-    def _run(self, decoder: Any, plan: Plan, kind: Kind, forward: ForwardPass) -> Result:
+    def _run(self, decoder: Decoder, plan: Plan, kind: Kind, forward: ForwardPass) -> Result:
         from hf_mod.engines.cuda.prefill import Prefill
         from hf_mod.engines.cuda.step import Step
 
@@ -104,11 +104,11 @@ class CudaEngine:
         """cuBLAS reads a head at the speed of memory already."""
         return None
 
-    def forget(self, decoder: Any) -> None:
+    def forget(self, decoder: Decoder) -> None:
         plans.forget(decoder)
 
 
-def _kind(decoder: Any, plan: Plan, forward: ForwardPass) -> Kind:
+def _kind(decoder: Decoder, plan: Plan, forward: ForwardPass) -> Kind:
     batch, routed, prompted = forward.batch, bool(forward.settings), forward.prompt is not None
     is_step = batch.length == 1 and batch.past and batch.is_rectangular and batch.rows <= MOST_ROWS
     if is_step and not prompted and forward.replay is None:
@@ -116,7 +116,7 @@ def _kind(decoder: Any, plan: Plan, forward: ForwardPass) -> Kind:
     return Kind(routed, prompted, (routed or prompted) and len(batch.order) >= gathers_from(decoder, plan))
 
 
-def gathers_from(decoder: Any, plan: Plan) -> float:
+def gathers_from(decoder: Decoder, plan: Plan) -> float:
     """The tokens from which a layer takes the GPU longer than the host needs to gather for it."""
     device = torch.cuda.get_device_properties(plan.device)
     each = 0.4e12 if plan.dtype == torch.float32 else TENSOR_FLOPS.get((device.major, device.minor), 1e12)
@@ -127,8 +127,8 @@ def gathers_from(decoder: Any, plan: Plan) -> float:
 def _lacks(config: Any, forward: ForwardPass) -> str | None:
     if not len(forward.batch.order):
         return "the input is all padding"
-    if forward.cache is not None and isinstance(forward.cache.layers[0], PagedLayer):
-        return "it reads no paged cache"
+    if forward.thresholds is not None:
+        return "its rows all run at one budget"
     if not config.keep_kv and (forward.settings or forward.cache is not None):
         return "it needs the keys and values of skipped tokens (keep_kv=True)"
     if not forward.settings and forward.prompt is None:

@@ -12,8 +12,10 @@ from hf_mod.engines.cuda.sorting import Sorted
 from hf_mod.engines.cuda.stream import Scoring, Stream, Update
 from hf_mod.engines.plan import Attention, Mlp, Plan, Routing
 from hf_mod.model.budgets import NONE_PASS
+from hf_mod.model.dynamic_cache import ContiguousLayer
 from hf_mod.model.engine import ForwardPass, Result
 from hf_mod.model.flops import Unit
+from hf_mod.model.kv_cache import KVLayer, Slots
 from hf_mod.model.report import Work
 from hf_mod.model.selection import top_k
 
@@ -33,6 +35,7 @@ class Prefill:
         self.routes = Routes(filter(forward.is_routed, forward.units), len(x), plan.device)
         self.attention, self.bypassed = PrefillAttention(plan, forward.batch), torch.empty_like(self.stream.h)
         self.prompt = None if forward.prompt is None else forward.prompt.tokens.to(torch.int8)
+        self.reserved: list[tuple[KVLayer, Slots]] = []
         self.selected: set[Unit] = set()
         self._known: dict[tuple[bool, bool], Sorted] = {}
 
@@ -49,6 +52,8 @@ class Prefill:
                 stream.enter(update, part.norm)
                 update = Update(self._everyone(unit, part), part.after)
         stream.enter(update, plan.final_norm if forward.stream is None else None)
+        for store, slots in self.reserved:
+            store.commit(forward.batch, slots)
         hidden, decisions = stream.h if forward.stream is None else stream.x, self.routes.decisions(forward)
         return Result(hidden, decisions, work=partial(_work, self.selected), spared=forward.wanted is not None)
 
@@ -150,17 +155,12 @@ class Prefill:
 
     def _room(self, layer: int) -> tuple[Tensor, Tensor]:
         """Buffers that hold this layer's earlier keys and values, and will take the new ones."""
-        batch, cache, shape = self.forward.batch, self.forward.cache, self.plan.shape
-        size = batch.rows, shape.kv_heads, batch.length, shape.head_dim
-        if cache is None:
-            room = self.stream.h.new_empty(size), self.stream.h.new_empty(size)
-        else:
-            room = cache.layers[layer].reserve(size, self.plan.dtype, self.plan.device)
-            cache.layers[layer].advance(batch.length)
-        if batch.cells is not None:  # padding gets no share of attention, but no share of NaN is NaN
-            for held in room:
-                held.narrow(2, batch.past, batch.length).zero_()
-        return room
+        batch, cache = self.forward.batch, self.forward.cache
+        store = ContiguousLayer() if cache is None else cache.layers[layer]
+        slots = store.reserve(batch, self.plan.shape, self.plan.dtype, by_column=True)
+        if cache is not None:
+            self.reserved.append((store, slots))
+        return slots.keys, slots.values
 
 
 def _work(selected: set[Unit], unit: Unit, keep: Tensor) -> Work:

@@ -53,9 +53,8 @@ class Step:
             if self.last_stream is not None and stream != self.last_stream:  # the buffers may be in use there
                 stream.wait_stream(self.last_stream)
             self.last_stream = stream
-        size = self.rows, shape.kv_heads, 1, shape.head_dim
-        rooms = [layer.reserve(size, plan.dtype, plan.device, AHEAD) for layer in cache.layers]
-        self.attention.prepare(forward.batch, rooms)
+        reserved = [layer.reserve(forward.batch, shape, plan.dtype, True, AHEAD) for layer in cache.layers]
+        self.attention.prepare(forward.batch, [(slots.keys, slots.values) for slots in reserved])
         self.routes.prepare(forward)
         self.stream.x.copy_(x)
         if self.routes:
@@ -66,8 +65,8 @@ class Step:
             self._launch()  # this also compiles the kernels, which cannot be done during a capture
             if self.on_gpu:
                 self._capture()
-        for layer in cache.layers:
-            layer.advance(1)
+        for layer, slots in zip(cache.layers, reserved, strict=True):
+            layer.commit(forward.batch, slots)
         return Result(
             self.stream.h.clone(), self.routes.decisions(forward), work=_if_any if self.few else _all_products
         )

@@ -30,7 +30,7 @@ PADDED_TO = 32  # keys, so that the softmax's loops have no remainder
 def _head(state: Any, unit: Any, buffer: int, row: int, head: int, slot: int) -> Any:
     """Where the cache's keys or values have this entry."""
     line = head if unit.entries else row * state.kv_heads + head
-    return floats(buffer, (line * unit.room + slot) * state.head_dim)
+    return floats(buffer, (line * unit.stride + slot) * state.head_dim)
 
 
 @inlined
@@ -42,21 +42,24 @@ def _cell(state: Any, token: int) -> tuple[int, int]:
 
 @jit
 def assign_entries(state: Any, unit: Any, tokens: int, count: int) -> None:
-    """In a layer that drops K/V, give each of these tokens the pool's next entry."""
-    columns = state.past + state.length
-    for row in range(state.rows):
-        for column in range(state.past, columns):
-            int32s(unit.entries, row * columns)[column] = -1
-    for at in range(count):
-        row, column = _cell(state, integers(tokens, 0)[at])
-        int32s(unit.entries, row * columns)[column] = unit.stored + at
-    unit.stored += count
+    """In a layer that drops K/V, leave an entry to these tokens alone: the one that each has, or the next free one."""
+    at = 0
+    for token in range(state.tokens):
+        row, column = _cell(state, token)
+        entries = int32s(unit.entries, row * (state.past + state.length))
+        if at == count or integers(tokens, 0)[at] != token:
+            entries[column] = -1
+            continue
+        at += 1
+        if unit.next_free >= 0:
+            entries[column] = unit.next_free
+            unit.next_free += 1
 
 
 @jit
 def index_keys(state: Any, unit: Any) -> None:
     """List each row's stored keys, past padding and dropped tokens. Layers that keep all K/V share one list."""
-    shared = not unit.entries or unit.stored == PAGED
+    shared = not unit.entries or unit.next_free == PAGED
     if state.indexed and shared:
         return
     state.indexed, columns = 1 if shared else 0, state.past + state.length

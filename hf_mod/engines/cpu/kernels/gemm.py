@@ -1,4 +1,4 @@
-"""Matrix products with weights as they are stored. Each is widened in a register, and all sums are float32.
+"""Matmuls with weights as they are stored. Each is widened in a register, and all sums are float32.
 
 `nn.Linear` stores its weights *by output*, so a result is a dot product. GPT-2 and int8 store them *by input*, so a row
 of results is a weighted sum of rows. Attention needs the same two: for its scores, and for its values.
@@ -109,14 +109,14 @@ def sums(
 
 @jit
 def dots_in_bulk(
-    x: Any, x_step: int, rows: int, w: Any, w_step: int, columns: int, depth: int, y: Any, y_step: int, room: Any
+    x: Any, x_step: int, rows: int, w: Any, w_step: int, columns: int, depth: int, y: Any, y_step: int, scratch: Any
 ) -> None:
-    """`dots` for many rows, which pay for a transposed copy of `w` in `room`: `sums` wastes no time adding up lanes.
+    """`dots` for many rows, which pay for a transposed copy of `w` in `scratch`: `sums` wastes no time adding up lanes.
 
     The copy is in panels, each as wide as the largest tile and read in order. Whole panels of `y` are written.
     """
     for first in range(0, columns, PANEL):
-        panel, source, count = shifted(room, first * depth), shifted(w, first * w_step), min(PANEL, columns - first)
+        panel, source, count = shifted(scratch, first * depth), shifted(w, first * w_step), min(PANEL, columns - first)
         whole = depth - depth % LANES if count == PANEL else 0
         for j in range(0, PANEL, LANES):
             for k in range(0, whole, LANES):
@@ -126,7 +126,7 @@ def dots_in_bulk(
         for k in range(whole, depth):
             for j in range(PANEL):
                 panel[k * PANEL + j] = widened(source, min(j, count - 1) * w_step + k)
-    _panels(x, x_step, rows, room, columns, depth, y, y_step)
+    _panels(x, x_step, rows, scratch, columns, depth, y, y_step)
 
 
 @jit

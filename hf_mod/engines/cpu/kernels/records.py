@@ -11,12 +11,12 @@ NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU = range(5)
 NO_GATE, SIGMOID, RAW = range(3)
 THRESHOLD, TOP_K, HOLD, REPLAY = range(4)
 
-PAGED = -1
+PAGED, PAGED_DROPPING = -1, -2
 
 MOST_JOBS = 3  # that run at once
 LINE = 8  # integers in a cache line
 TOKENS_AT_ONCE = 512  # that go through a unit together, which bounds the buffers
-# A task of a product: so many rows and columns of the result, so many inputs at a time.
+# A task of a matmul: so many rows and columns of the result, so many inputs at a time.
 TASK_ROWS, TASK_COLUMNS, TASK_DEPTH = 512, 64, 768
 # A task of attention: about so many queries, against so many keys at a time.
 TASK_QUERIES, TASK_KEYS = 96, 192
@@ -40,11 +40,11 @@ ATTENTION = _record(
 MLP = _record("activation", norm=NORM, after=NORM, gate=MATRIX, up=MATRIX, down=MATRIX)
 ROUTING = _record("", **dict.fromkeys(("router", "hidden", "output", "down", "up"), MATRIX))
 
-# One unit of one pass. Keys and values are [rows, heads, room, head_dim]. With `entries`, [rows, columns] of int32,
-# there is one row, a pool with `stored` entries in use, or `PAGED` if the new tokens have theirs already.
+# One unit of one pass, with the fields of `kv_cache.Slots`. If the new tokens have entries already, `next_free` is
+# `PAGED`, or `PAGED_DROPPING` where those that skip give theirs up.
 # If there are flags in `wanted`, the other tokens get no update.
 UNIT = _record(
-    "attention mlp routing prompt_routing wanted keys values room entries stored",
+    "attention mlp routing prompt_routing wanted keys values stride entries next_free",
     "threshold prompt_threshold capacity",
 )
 # With `hold_budget`, what `holding.spend` needs of each unit.

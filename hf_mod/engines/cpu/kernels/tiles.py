@@ -1,4 +1,4 @@
-"""The innermost loops of the products, as LLVM vector code whose sums stay in registers.
+"""The innermost loops of the matmuls, as LLVM vector code whose sums stay in registers.
 
 The vectors are generic, and as wide as the processor's. So the same code becomes AVX-512, AVX2, SSE or NEON.
 """

@@ -63,7 +63,7 @@ def _address_if_any(norm: Any) -> int:
 @jit
 def _store_keys(pool: Any, state: Any, unit: Any, tokens: int, total: int) -> None:
     layer = attention_at(unit.attention)
-    if unit.entries and unit.stored != PAGED:
+    if unit.entries and unit.next_free != PAGED:
         assign_entries(state, unit, tokens, total)
     index_keys(state, unit)
     for start in range(0, total, TOKENS_AT_ONCE):

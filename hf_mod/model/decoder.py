@@ -1,0 +1,51 @@
+"""What passes and engines may use of `MoDModel`, which itself depends on them."""
+
+from collections.abc import Container
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedModel
+
+from .batch import Batch
+from .budgets import Setting
+from .configuration_mod import MoDConfig
+from .families import Family
+from .flops import Costs, Unit
+from .layer_adapter import LayerAdapter
+
+
+class Decoder(Protocol):
+    config: MoDConfig
+    backbone: PreTrainedModel
+    family: Family
+    costs: Costs
+    routes: nn.ModuleDict
+    prompt_routes: nn.ModuleDict
+    engine: str
+    training: bool
+    gradient_checkpointing: bool
+
+    def batch(
+        self,
+        input_ids: Tensor | None,
+        mask: Tensor | None = None,
+        positions: Tensor | None = None,
+        cache: Cache | None = None,
+    ) -> Batch: ...
+
+    def embed(self, batch: Batch, dtype: torch.dtype | None = None) -> Tensor: ...
+
+    def final_norm(self, x: Tensor) -> Tensor: ...
+
+    def layer_adapters(self) -> list[LayerAdapter]: ...
+
+    def settings(self, budget: float | None, topk: bool = False, decoding: bool = False) -> dict[Unit, Setting]: ...
+
+    def prompt_settings(self, budget: float) -> dict[Unit, Setting]: ...
+
+    def units(self, routed: Container[Unit]) -> list[Unit]: ...
+
+    def get_input_embeddings(self) -> nn.Module: ...
+
+    def set_input_embeddings(self, value: nn.Module) -> None: ...
