@@ -1,10 +1,10 @@
 """`compare`: read the prompts, answer each twice, and put the worst first."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from hf_mod.chat.answering import Decoding, opening, uses_template
 from hf_mod.checkpoint.arguments import check_count
@@ -20,9 +20,10 @@ from hf_mod.data.prompts import Prompt, read_prompts
 from hf_mod.evaluation.marking import differences, is_right
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
-from hf_mod.model.trace import Trace
 from hf_mod.quantize import check_method, quantized
-from hf_mod.runtime.realised import realised_budgets, spending
+from hf_mod.runtime.realised import realised_budgets
+from hf_mod.runtime.runtime import Runtime
+from hf_mod.runtime.sequence import Completion
 from hf_mod.terminal.escaping import inert
 from hf_mod.terminal.progress import note, track
 from hf_mod.visualization.pages import check_page, write_page
@@ -68,13 +69,18 @@ def compare(
     routed = routed_model(model, budget, device, dtype, hold_budget, None, engine, prompt_budget)
     dense = without_routing(routed) if found is None else dense_model(found, routed, own_budget=reference is not None)
     routed = routed if quantize is None else quantized(routed, quantize)
+    capacity = 2 * (max(map(len, encoded)) + max_new_tokens)  # so that questions on one passage share its blocks
+    runtime = Runtime(routed, tokenizer, capacity)
+    answer_dense: Callable[[list[int]], Completion] = (
+        partial(decoding.answer, Runtime(dense, tokenizer, capacity))
+        if isinstance(dense, MoDForCausalLM)
+        else partial(decoding.stock_answer, dense, tokenizer)
+    )
     answers, reports = list[dict[str, Any]](), []
     for prompt, ids in track(list(zip(prompts, encoded, strict=True)), "Answering"):
-        trace = Trace()
-        both = decoding.write(dense, tokenizer, ids), decoding.write(routed, tokenizer, ids, trace=trace)
-        texts = (tokenizer.decode(new, skip_special_tokens=True) for new in both)
-        answers.append(_answer(len(answers) + 1, prompt, *texts) | {"prompt_tokens": ids.shape[1]})
-        reports += [spending(report) for report in trace.reports()]
+        theirs, ours = answer_dense(ids), decoding.answer(runtime, ids)
+        answers.append(_answer(len(answers) + 1, prompt, theirs.text, ours.text) | {"prompt_tokens": len(ids)})
+        reports.append(ours.spending)
     answers.sort(key=lambda each: (not each["dense_right"] or each["routed_right"], each["likeness"]))
     result = {
         "model": public_name(routed.name_or_path) if routed.name_or_path else config.text_config.model_type,
@@ -111,7 +117,7 @@ def _read(data: Data, column: str | None, system: str | None, limit: int) -> lis
     ]
 
 
-def _encode(prompt: Prompt, chat: bool, decoding: Decoding, tokenizer: Any, config: Any) -> Tensor:
+def _encode(prompt: Prompt, chat: bool, decoding: Decoding, tokenizer: Any, config: Any) -> list[int]:
     text = "\n\n".join(message["content"] for message in prompt.messages)
     try:
         return decoding.encode(prompt.messages if chat else text, tokenizer, config)

@@ -3,16 +3,16 @@
 import sys
 from typing import Any
 
-from hf_mod.chat.answering import Decoding, Streamer, described, opening, uses_template
+from hf_mod.chat.answering import Decoding, described, opening, uses_template
 from hf_mod.checkpoint.arguments import Capacity
-from hf_mod.checkpoint.configs import routed_config
+from hf_mod.checkpoint.configs import runnable_config
 from hf_mod.checkpoint.loading import routed_model
 from hf_mod.checkpoint.names import Name
 from hf_mod.checkpoint.text import load_tokenizer
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
-from hf_mod.model.trace import Trace
 from hf_mod.quantize import check_method, quantized
+from hf_mod.runtime.runtime import Runtime
 from hf_mod.terminal.escaping import inert
 
 __all__ = ["generate"]
@@ -52,7 +52,7 @@ def generate(
     """
     decoding = Decoding(max_new_tokens, temperature, repetition_penalty, seed)
     check_method(quantize)
-    config, tokenizer = routed_config(model, budget, capacity, prompt_budget), load_tokenizer(model, tokenizer)
+    config, tokenizer = runnable_config(model, budget, capacity, prompt_budget), load_tokenizer(model, tokenizer)
     chat = uses_template(tokenizer, chat)
     if system is not None and not chat:
         raise MoDError("--system needs a chat template, and none is in use. Put its text into the prompt instead.")
@@ -61,9 +61,14 @@ def generate(
     )
 
     routed = routed_model(model, budget, device, dtype, hold_budget, capacity, engine, prompt_budget)
-    routed, trace = routed if quantize is None else quantized(routed, quantize), Trace()
-    new = decoding.write(routed, tokenizer, ids, Streamer(tokenizer, _print, chat) if stream else None, trace=trace)
-    return described(routed, tokenizer, ids, new, trace)
+    routed = routed if quantize is None else quantized(routed, quantize)
+    runtime = Runtime(routed, tokenizer, len(ids) + max_new_tokens, prefix_caching=False)
+    if stream and not chat:
+        _print(prompt)
+    answer = decoding.answer(runtime, ids, not chat, _print if stream else None)
+    if stream:
+        _print("\n")
+    return described(routed, answer)
 
 
 def _print(text: str) -> None:

@@ -3,9 +3,9 @@
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from hf_mod import engines  # noqa: F401 (it registers them)
-from hf_mod.batching.manager import Manager
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.modeling_mod import MoDForCausalLM, MoDModel
+from hf_mod.runtime.manager import Manager
 
 AutoConfig.register(MoDConfig.model_type, MoDConfig, exist_ok=True)
 AutoModel.register(MoDConfig, MoDModel, exist_ok=True)

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import tiny
+import torch
 
 from hf_mod.chat.answering import Decoding
 from hf_mod.chat.conversation import Conversation
@@ -15,8 +16,8 @@ DECODING, TOKENIZER = Decoding(10), tiny.tokenizer()
 
 
 def afresh(model, messages):
-    new = DECODING.write(model, TOKENIZER, DECODING.encode(messages, TOKENIZER, model.config))
-    return TOKENIZER.decode(new, skip_special_tokens=True)
+    ids = torch.tensor([DECODING.encode(messages, TOKENIZER, model.config)])
+    return TOKENIZER.decode(model.generate(ids, max_new_tokens=10)[0, ids.shape[1] :], skip_special_tokens=True)
 
 
 @pytest.fixture

@@ -113,3 +113,16 @@ def test_inherited_stop_strings_end_the_text(temperature):
     whole = continued(model, temperature=temperature)["text"]
     model.generation_config.stop_strings = stop = whole[5]
     assert continued(model, temperature=temperature)["text"] == whole[: whole.index(stop) + 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("llama", torch.bfloat16), ("gpt2", torch.float32), ("olmoe", torch.float32)]
+)
+def test_a_model_that_was_never_converted_runs_as_it_is(name, dtype, run, tmp_path):
+    folder = tiny.save_dense(tmp_path / "dense", name, dtype=dtype)
+    ids = tiny.dense(name, dtype=dtype).float().generate(IDS, max_new_tokens=8)[0, len(PROMPT) :]
+    result = generate(folder, PROMPT, max_new_tokens=8, chat=False)
+    assert (result["text"], result["realised_budget"]) == (tiny.tokenizer().decode(ids, skip_special_tokens=True), 1)
+    assert result["engine"] == ("torch" if name == "olmoe" else "cpu")
+    for flag in "--budget", "--prompt-budget":
+        assert f"hf-mod convert MODEL OUT {flag} 0.7" in run("generate", folder, "Hi", flag, 0.7).err

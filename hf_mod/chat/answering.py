@@ -2,39 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel, StopStringCriteria, TextStreamer
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from hf_mod.checkpoint.arguments import check_count
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
-from hf_mod.model.trace import Trace
-from hf_mod.runtime.realised import realised_budgets
+from hf_mod.runtime.detokenizer import Detokenizer
+from hf_mod.runtime.runtime import Runtime
+from hf_mod.runtime.sampler import Sampler, SamplingParams, as_list
+from hf_mod.runtime.sequence import Completion, Sequence
 
 Message = dict[str, Any]
 
-# A checkpoint's generation settings shape the text, but for these, which choose another loop, cache or kind of result.
-_NOT_INHERITED = (
-    *("num_beams", "num_beam_groups", "num_return_sequences", "penalty_alpha", "dola_layers", "guidance_scale"),
-    *("constraints", "force_words_ids", "prompt_lookup_num_tokens", "assistant_early_exit", "token_healing"),
-    *("cache_implementation", "cache_config", "compile_config", "prefill_chunk_size", "return_dict_in_generate"),
-    *("output_scores", "output_logits", "output_attentions", "output_hidden_states"),
-)
-
-
-class Streamer(TextStreamer):
-    """Hands the text to `write` as it comes, and a line break at its end."""
-
-    def __init__(self, tokenizer: Any, write: Callable[[str], None], skip_prompt: bool = True) -> None:
-        super().__init__(tokenizer, skip_prompt, skip_special_tokens=True)
-        self.write = write
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self.write(text + "\n" * stream_end)
+TOP_K = 50  # Transformers' `generate()` takes this for a checkpoint that names none
 
 
 def uses_template(tokenizer: Any, chat: bool | None) -> bool:
@@ -63,61 +46,65 @@ class Decoding:
         if self.repetition_penalty is not None and not self.repetition_penalty > 0:
             raise MoDError(f"--repetition-penalty must be above 0, not {self.repetition_penalty}.")
 
-    def encode(self, prompt: str | list[Message], tokenizer: Any, config: PreTrainedConfig) -> Tensor:
-        """[1, tokens]. Messages go into the chat template. A prompt must leave room for the answer."""
+    def encode(self, prompt: str | list[Message], tokenizer: Any, config: PreTrainedConfig) -> list[int]:
+        """Messages go into the chat template. A prompt must leave room for the answer."""
         if isinstance(prompt, str):
-            ids = tokenizer(prompt, return_tensors="pt", verbose=False)["input_ids"]
+            ids = tokenizer(prompt, verbose=False)["input_ids"]
         else:
-            ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_tensors="pt")["input_ids"]
-        if not (prompt if isinstance(prompt, str) else prompt[-1]["content"]) or not ids.numel():
+            ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
+        if not (prompt if isinstance(prompt, str) else prompt[-1]["content"]) or not ids:
             raise MoDError("The prompt is empty. Give some text to continue.")
-        if ids.shape[1] + self.max_new_tokens > config.max_position_embeddings:
+        if len(ids) + self.max_new_tokens > config.max_position_embeddings:
             raise MoDError(
-                f"The prompt's {ids.shape[1]} tokens and {self.max_new_tokens} new ones are more than the "
+                f"The prompt's {len(ids)} tokens and {self.max_new_tokens} new ones are more than the "
                 f"{config.max_position_embeddings} that this model reads. Shorten it, or lower --max-new-tokens."
             )
         return ids
 
-    def write(
-        self, model: PreTrainedModel, tokenizer: Any, ids: Tensor, streamer: Any = None, **options: Any
-    ) -> Tensor:
-        """The new tokens, from a routed or a stock model whose generation config is free to change."""
-        for name in _NOT_INHERITED:
-            setattr(model.generation_config, name, None)
-        options |= {"max_new_tokens": self.max_new_tokens, "pad_token_id": tokenizer.eos_token_id}
-        options |= {"do_sample": bool(self.temperature), "use_cache": True, "streamer": streamer}
-        if stops := model.generation_config.stop_strings:
-            options |= {"stop_strings": None, "stopping_criteria": [StopStringCriteria(tokenizer, stops)]}
-        if self.temperature:
-            generator = torch.Generator(model.device).manual_seed(self.seed)
-            options |= {"temperature": self.temperature, "custom_generate": partial(_sample, generator, streamer)}
-        if self.repetition_penalty is not None:
-            options["repetition_penalty"] = self.repetition_penalty
-        ids = ids.to(model.device)
-        return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, ids.shape[1] :]
+    def answer(
+        self, runtime: Runtime, ids: list[int], continues: bool = False, write: Callable[[str], None] | None = None
+    ) -> Sequence:
+        """`write` gets the text as it comes. The answer `continues` the prompt's own text, or is a chat's reply."""
+        on_output = None if write is None else lambda output: write(output.text)
+        params = self._params(runtime.defaults)
+        return runtime.complete(runtime.sequence(ids, params, continues=continues, on_output=on_output))
+
+    @torch.no_grad()
+    def stock_answer(self, model: PreTrainedModel, tokenizer: Any, ids: list[int]) -> Completion:
+        """From a model of any architecture, by its own forward pass. Tokens and text are chosen as in the runtime."""
+        defaults, params = model.generation_config, self._params(model.generation_config)
+        detokenizer = Detokenizer(tokenizer, as_list(defaults.stop_strings), include_stop=True)
+        answer, cache = (
+            Completion(ids, self.max_new_tokens, Sampler(model, defaults, params, len(ids)), detokenizer),
+            None,
+        )
+        while answer.finish_reason is None:
+            new = torch.tensor([ids if cache is None else answer.token_ids[-1:]], device=model.device)
+            output = model(new, cache=cache, use_cache=True, logits_to_keep=1)
+            cache = output.cache
+            answer.extend(output.logits[0, -1])
+        return answer
+
+    def _params(self, defaults: GenerationConfig) -> SamplingParams:
+        return SamplingParams(
+            max_tokens=self.max_new_tokens,
+            temperature=self.temperature,
+            top_k=TOP_K if defaults.top_k is None else None,
+            repetition_penalty=self.repetition_penalty,
+            seed=self.seed,
+            include_stop=True,
+        )
 
 
-def described(model: MoDForCausalLM, tokenizer: Any, ids: Tensor, new: Tensor, trace: Trace) -> dict[str, Any]:
+def described(model: MoDForCausalLM, answer: Sequence) -> dict[str, Any]:
     """An answer and its cost, as `hf_mod.generate.generate` returns them."""
-    reports = trace.reports()
     return {
-        "text": tokenizer.decode(new, skip_special_tokens=True),
-        "tokens": len(new),
-        "prompt_tokens": ids.shape[1],
-        "routed_prompt_tokens": int(reports[0].prompt.sum()),
+        "text": answer.text,
+        "tokens": len(answer.answer_ids),
+        "prompt_tokens": answer.prompt_length,
+        "routed_prompt_tokens": answer.routing.routed,
         "prompt_budget": model.config.prompt_budget,
-        **realised_budgets(reports),
-        "engine": trace.engine,
-        "fallback": trace.fallback,
+        **answer.realised_budgets,
+        "engine": answer.engine,
+        "fallback": answer.fallback,
     }
-
-
-def _sample(generator: torch.Generator, streamer: Any, model: MoDForCausalLM, ids: Tensor, /, **options: Any) -> Tensor:
-    """Transformers' loop draws from the global generator. Here the last logits processor draws, and the loop obeys."""
-
-    def draw(ids: Tensor, scores: Tensor) -> Tensor:
-        return scores.scatter(1, torch.multinomial(scores.softmax(-1), 1, generator=generator), torch.inf)
-
-    options["logits_processor"].append(draw)
-    options["generation_config"].do_sample = False
-    return model._sample(ids, streamer=streamer, **options)

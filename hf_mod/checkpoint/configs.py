@@ -11,6 +11,7 @@ from hf_mod.checkpoint.arguments import Capacity, check_amount
 from hf_mod.checkpoint.names import HUB_ID, Name, explained, read_json
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
+from hf_mod.model.families import family_named
 from hf_mod.model.modeling_mod import MoDForCausalLM
 
 _SIZES = {
@@ -103,4 +104,39 @@ def routed_config(
     config.check_prompt_budget(prompt_budget)
     if capacity is not None:
         copy.deepcopy(config).set_capacity(capacity)
+    return config
+
+
+def is_unconverted(model: Name | MoDForCausalLM) -> bool:
+    """Whether this names a dense checkpoint, or an adapter for one."""
+    if isinstance(model, torch.nn.Module):
+        return False
+    return read_config(adapter_base(model) or model)["model_type"] != MoDConfig.model_type
+
+
+def runnable_config(
+    model: Name | MoDForCausalLM,
+    budget: float | None,
+    capacity: Capacity | None = None,
+    prompt_budget: float | None = None,
+) -> MoDConfig:
+    """As `routed_config`, for a command that also runs a model that was never converted, at budget 1.0."""
+    if isinstance(model, MoDForCausalLM) or not is_unconverted(model):
+        return routed_config(model, budget, capacity, prompt_budget)
+    check_amount(budget, capacity)
+    base = adapter_base(model) or model
+    family_named(read_config(base)["model_type"])
+    with explained(model):
+        config = unrouted_config(AutoConfig.from_pretrained(str(base), trust_remote_code=False))
+    config.check_budget(1.0 if budget is None else budget)
+    config.check_prompt_budget(prompt_budget)
+    if capacity is not None:
+        config.check_capacity(capacity)
+    return config
+
+
+def unrouted_config(dense: PreTrainedConfig) -> MoDConfig:
+    """For a dense model as it is: it runs at budget 1.0 alone, and has no bypasses to take memory."""
+    config = MoDConfig(text_config=dense, budget=1.0, budgets=[1.0], bypass_rank=0)
+    config._unconverted = True
     return config

@@ -6,12 +6,13 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from hf_mod.checkpoint.arguments import Capacity
-from hf_mod.checkpoint.configs import adapter_base, plain_outputs
+from hf_mod.checkpoint.configs import adapter_base, plain_outputs, unrouted_config
 from hf_mod.checkpoint.devices import pick_device, pick_dtype
 from hf_mod.checkpoint.finite import check_finite
 from hf_mod.checkpoint.names import Name, explained
 from hf_mod.checkpoint.stored import CONSTANT, abridged
 from hf_mod.checkpoint.views import view_of, without_routing
+from hf_mod.checkpoint.wrapping import attach_routing
 from hf_mod.model.engine_registry import check_engine, choose
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
@@ -60,10 +61,14 @@ def with_adapter(model: PreTrainedModel, name: Name, **access: Any) -> Any:
 def _load_for_inference(name: Name, device: Any, dtype: Any, engine: str) -> Any:
     """On a CPU the default is float32's accuracy. The CPU engine has that with the weights as they are stored."""
     if dtype is None and pick_device(device).type == "cpu" and adapter_base(name) is None:  # merging would round
-        model = load_model(name, device, "auto")
+        model = _with_routing(load_model(name, device, "auto"))
         if model.dtype == torch.float32 or engine_for(model, engine) == "cpu":
             return model
-    return load_model(name, device, dtype)
+    return _with_routing(load_model(name, device, dtype))
+
+
+def _with_routing(model: PreTrainedModel) -> MoDForCausalLM:
+    return model if isinstance(model, MoDForCausalLM) else attach_routing(model, unrouted_config(model.config))
 
 
 @torch.no_grad()
@@ -91,7 +96,10 @@ def routed_model(
     engine: str | None = None,
     prompt_budget: float | None = None,
 ) -> Any:
-    """The model in `eval()` at this budget, on this engine. Of one in memory it is a view, free to change."""
+    """The model in `eval()` at this budget, on this engine. Of one in memory it is a view, free to change.
+
+    A checkpoint that was never converted runs at budget 1.0.
+    """
     if isinstance(model, MoDForCausalLM) and (device is not None or dtype is not None):
         raise MoDError("device and dtype apply when a model is loaded. Move one that is in memory with .to().")
     if engine is not None:

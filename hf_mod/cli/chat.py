@@ -36,13 +36,13 @@ def command(
     """Talk with a chat model in the terminal. Each line is a turn."""
     from hf_mod.chat.answering import Decoding
     from hf_mod.chat.conversation import Conversation
-    from hf_mod.checkpoint.configs import routed_config
+    from hf_mod.checkpoint.configs import runnable_config
     from hf_mod.checkpoint.loading import routed_model
     from hf_mod.checkpoint.text import load_tokenizer
     from hf_mod.quantize import check_method, quantized
 
     check_method(quantize)
-    config, tokenizer = routed_config(model, budget, None, prompt_budget), load_tokenizer(model)
+    config, tokenizer = runnable_config(model, budget, None, prompt_budget), load_tokenizer(model)
     if not tokenizer.chat_template:
         raise MoDError(f"{model} has no chat template. Use `hf-mod generate` to continue a text.")
     max_new_tokens = min(256, config.max_position_embeddings // 4) if max_new_tokens is None else max_new_tokens
@@ -73,18 +73,19 @@ def _talk(conversation: "Conversation") -> None:
 
 
 def _answer(conversation: "Conversation", text: str) -> None:
-    from hf_mod.chat.answering import Streamer
     from hf_mod.data.messages import whole_characters
 
-    streamer = Streamer(conversation.tokenizer, lambda text: print(inert(text, keep="\n\t"), end="", flush=True))
     try:
-        result = conversation.say(whole_characters(text), streamer)
+        result = conversation.say(
+            whole_characters(text), lambda new: print(inert(new, keep="\n\t"), end="", flush=True)
+        )
     except KeyboardInterrupt:
         if not sys.stdin.isatty():
             raise
         print()
         note("[This turn is dropped.]")
     else:
+        print()
         note(f"[{cost(result)}; {result['cached_tokens']} tokens from the cache; {result['seconds']:.1f} s]")
 
 
@@ -100,7 +101,6 @@ def _obey(conversation: "Conversation", name: str, *words: str) -> None:
         except ValueError:
             raise MoDError(f"{name} takes one number, as in {name} 0.75.") from None
         setters[name](value)
-        conversation.forget_cache()
         note(f"[The {name[1:].replace('-', ' ')} is {value:g} from the next turn on.]")
     else:
         note(COMMANDS if name == "/help" else f"There is no command {name}. {COMMANDS}")

@@ -16,10 +16,6 @@ class Spending(NamedTuple):
     prompt: Tensor
 
 
-def spending(report: RoutingReport) -> Spending:
-    return Spending(report.flops, report.dense_flops, report.prompt)
-
-
 def realised_budgets(reports: Sequence[RoutingReport | Spending]) -> dict[str, float | None]:
     """The prompt's tail counts with the answer. Both parts are None if no token followed a prompt budget."""
 

@@ -1,1 +1,0 @@
-"""Continuous batching: Transformers' scheduler and paged cache, around routed passes."""

@@ -1,0 +1,125 @@
+"""From a step's chunks to their logits: one flat batch, which an engine runs against the pool."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_mod.model.batch import Batch
+from hf_mod.model.budget_controller import BudgetController
+from hf_mod.model.budgets import ALL_PASS, Setting
+from hf_mod.model.engine import Engine, ForwardPass, Result
+from hf_mod.model.engine_registry import choose
+from hf_mod.model.modeling_mod import MoDForCausalLM
+from hf_mod.model.prompts import Prompt
+from hf_mod.runtime.kv_pool import KVPool
+from hf_mod.runtime.sampler import logprobs_of
+from hf_mod.runtime.scheduler import Chunk
+
+UNCUT = Setting(1.0, 0.0)  # for a unit whose tokens bring their own thresholds
+SCORED_AT_ONCE = 128  # of a prompt's tokens, whose logits each take a whole vocabulary
+
+
+class ModelRunner:
+    def __init__(self, model: MoDForCausalLM, pool: KVPool) -> None:
+        self.model, self.decoder, self.pool = model, model.model, pool
+        config = model.config
+        # A threshold that lets every token through stands for budget 1.0 only where no gate scales the update.
+        ungated = config.gate == "none" and config.units != ["experts"]
+        self._mixes_budgets = ungated and pool.device.type == "cpu" and self.decoder.engine != "cuda"
+
+    def group(self, chunks: list[Chunk]) -> list[list[Chunk]]:
+        """The chunks that can share a pass. On a CPU that is usually all of them, whatever their budgets."""
+        groups: dict[Any, list[Chunk]] = defaultdict(list)
+        for chunk in chunks:
+            routing = chunk.sequence.routing
+            mixes = self._mixes_budgets and routing.held_budget is None
+            budgets = None if mixes else (routing.key, routing.prompt_key, routing.held_budget)
+            groups[budgets, chunk.sequence.long_rope, chunk.sequence.scores_prompt].append(chunk)
+        return list(groups.values())
+
+    def run(self, chunks: list[Chunk]) -> list[Tensor | None]:
+        """For each chunk that reaches its sequence's end, the next token's logits. After an error it can run again."""
+        forward, counts = self._prepare(chunks), [end - start for _, start, end in chunks]
+        engine, fallback = choose(self.decoder.engine, self.decoder, forward)
+        if engine.name != "cpu" and len(chunks) > 1 and max(counts) > 1:  # it would pad each row to the longest
+            at = counts.index(max(counts))
+            parts = chunks[:at], chunks[at : at + 1], chunks[at + 1 :]
+            return [logits for part in parts if part for logits in self.run(part)]
+        result = engine.run(self.decoder, forward)
+        if forward.hold is not None:
+            forward.hold.close()
+        self._note_shares(chunks, forward, result)
+        for chunk, hidden in zip(chunks, result.hidden.split(counts), strict=True):
+            chunk.sequence.engine, chunk.sequence.fallback = engine.name, fallback
+            if chunk.sequence.scores_prompt:
+                self._score_prompt(chunk, hidden, engine)
+        whole = [end == len(sequence.token_ids) for sequence, _, end in chunks]
+        last = torch.from_numpy(np.cumsum(counts)[whole] - 1)
+        logits = iter(self.model.head(result.hidden[last], engine) if len(last) else ())
+        return [next(logits) if each else None for each in whole]
+
+    def _batch(self, chunks: list[Chunk]) -> Batch:
+        """In the slot table, each row's cached tokens and its new ones both end at the right."""
+        past, length = max(chunk.start for chunk in chunks), max(end - start for _, start, end in chunks)
+        table, ids = np.full((len(chunks), past + length), -1, np.int32), np.zeros((len(chunks), length), np.int64)
+        for row, (sequence, start, end) in enumerate(chunks):
+            slots = self.pool.slots(sequence, 0, end)
+            table[row, past - start : past], table[row, start - end :] = slots[:start], slots[start:]
+            ids[row, start - end :] = sequence.token_ids[start:end]
+        self.pool.point_at(table, past)
+        device, mask = self.pool.device, torch.from_numpy(table >= 0) if len(chunks) > 1 else None
+        batch, first = Batch(len(chunks), length, past, mask, None, device), chunks[0].sequence
+        batch.ids = torch.from_numpy(ids).to(device)
+        batch.generated = all(start >= sequence.prompt_length for sequence, start, _ in chunks)
+        batch.rope_length = len(first.token_ids) if first.long_rope else None
+        return batch
+
+    def _prepare(self, chunks: list[Chunk]) -> ForwardPass:
+        batch, routings = self._batch(chunks), [chunk.sequence.routing for chunk in chunks]
+        counts, first = [end - start for _, start, end in chunks], routings[0]
+        in_prompt = np.concatenate([np.arange(start, end) < each.routing.routed for each, start, end in chunks])
+        mixed = len({(each.key, each.prompt_key) for each in routings}) > 1
+        settings = {unit: UNCUT for each in routings for unit in each.settings} if mixed else first.settings
+        own = {unit: UNCUT for each in routings for unit in each.prompt_settings} if mixed else first.prompt_settings
+        prompt = Prompt(torch.from_numpy(in_prompt).to(batch.device), own, 1.0) if in_prompt.any() else None
+        units = self.decoder.units(settings if prompt is None else settings | own)
+        forward = ForwardPass(batch, units, settings, self.pool.cache, first.budget, prompt=prompt)
+        if mixed and (settings or prompt):
+            columns = {unit: column for column, unit in enumerate(self.decoder.costs.units)}
+            table = np.pad([each.thresholds for each in routings], [(0, 0), (0, 0), (0, 1)], constant_values=ALL_PASS)
+            table = table[..., [columns.get(unit, -1) for unit in units]]
+            forward.thresholds = torch.from_numpy(table[np.repeat(range(len(chunks)), counts), in_prompt * 1].T)
+        if first.held_budget is not None:
+            exempt = None if prompt is None else prompt.tokens
+            forward.hold = BudgetController(
+                self.decoder.costs, settings, first.held_budget, batch, forward.cache, exempt
+            )
+        if batch.length > 1 and all(each.routing.spares or end - start == 1 for each, start, end in chunks):
+            forward.wanted = batch.first.clone()  # attention needs a query in each row
+            forward.wanted[np.cumsum(counts) - 1] = True
+        return forward
+
+    def _note_shares(self, chunks: list[Chunk], forward: ForwardPass, result: Result) -> None:
+        """They stay with the keys and values, so that a cached prompt realises the budget that a new one would."""
+        units = self.decoder.costs.units
+        shares = np.ones((len(forward.batch.order), len(units)), np.float32)
+        if forward.settings or forward.prompt:
+            decisions = result.decisions()
+            if decisions:
+                keeps = torch.stack([decision.keep for decision in decisions.values()], 1).cpu().numpy()
+                columns = [column for column, unit in enumerate(units) if unit in decisions]
+                shares[:, columns] = keeps.mean(2) if keeps.ndim == 3 else keeps  # of a token's picks of experts
+        self.pool.shares.numpy()[np.concatenate([self.pool.slots(*chunk) for chunk in chunks])] = shares
+
+    def _score_prompt(self, chunk: Chunk, hidden: Tensor, engine: Engine) -> None:
+        sequence, start, end = chunk
+        scored, end = sequence.prompt_logprobs, min(end, sequence.prompt_length - 1)
+        for first in range(max(start, len(scored)), end, SCORED_AT_ONCE):
+            last = min(first + SCORED_AT_ONCE, end)
+            logits = self.model.head(hidden[first - start : last - start], engine)
+            scored += logprobs_of(
+                logits, sequence.token_ids[first + 1 : last + 1], sequence.params.prompt_logprobs or 0
+            )

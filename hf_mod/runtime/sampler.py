@@ -1,0 +1,120 @@
+"""How one request chooses its tokens. Each has its own sampler, so no request's settings can reach another."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel
+
+from hf_mod.model.errors import MoDError
+
+COLDEST = 1e-4  # a lower temperature is greedy
+
+Constraint = Callable[[Sequence[int], Tensor], Tensor]  # from the answer so far and the logits, to those that it allows
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """The names are OpenAI's and vLLM's. A setting that is None takes the generation config's value.
+
+    Attributes:
+        max_tokens: None for as many as fit.
+        include_stop: Whether the text keeps the stop string that ended it.
+        logprobs: How many of the likeliest tokens to give beside each token's own log-probability.
+        prompt_logprobs: The same for the prompt's tokens, which then run as the answer does, and all anew.
+    """
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    include_stop: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    constraint: Constraint | None = None
+
+
+class Logprob(NamedTuple):
+    """By the model's own distribution, before any penalty or temperature."""
+
+    value: float
+    top: list[tuple[int, float]]  # the likeliest tokens' ids and log-probabilities
+
+
+def logprobs_of(logits: Tensor, tokens: Sequence[int], top: int) -> list[Logprob]:
+    """`logits` are [tokens, vocabulary]."""
+    every = logits.float().log_softmax(-1)
+    own = every.gather(1, torch.tensor(tokens, dtype=torch.long, device=every.device)[:, None])[:, 0]
+    values, ids = every.topk(min(top, every.shape[1]))
+    rows = zip(own.tolist(), ids.tolist(), values.tolist(), strict=True)
+    return [Logprob(value, list(zip(*likeliest, strict=True))) for value, *likeliest in rows]
+
+
+def as_list(value: object) -> list:
+    """A generation config gives one end token or stop string, several, or None."""
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+class Sampler:
+    """`ends` are the tokens that end the answer."""
+
+    def __init__(
+        self, model: PreTrainedModel, defaults: GenerationConfig, params: SamplingParams, prompt_length: int
+    ) -> None:
+        config, vocabulary = _settings(defaults, params), model.config.vocab_size
+        for name, ids in ("logit_bias", params.logit_bias), ("stop_token_ids", params.stop_token_ids):
+            if not all(0 <= token < vocabulary for token in ids):
+                raise MoDError(f"{name}: This model's token ids end at {vocabulary - 1}.")
+        own = [] if params.ignore_eos else as_list(config.eos_token_id)
+        self.ends = {token for token in (*own, *params.stop_token_ids) if 0 <= token < vocabulary}
+        config.eos_token_id = sorted(self.ends) or None
+        config.pad_token_id = config.pad_token_id or 0  # nothing is padded, but Transformers would warn
+        model._prepare_special_tokens(config, True, model.device)
+        self.processors = model._get_logits_processor(config, prompt_length, device=model.device)
+        self.params, self.prompt_length = params, prompt_length
+        self.generator = torch.Generator(model.device) if config.do_sample else None
+        if self.generator is not None:
+            self.generator.manual_seed(self.generator.seed() if params.seed is None else params.seed)
+
+    def __call__(self, token_ids: list[int], logits: Tensor) -> int:
+        """The token that follows the prompt and the answer so far. `logits`, [vocabulary], are left as they are."""
+        params, scores = self.params, logits.float()
+        if params.presence_penalty or params.frequency_penalty:
+            answer = torch.tensor(token_ids[self.prompt_length :], dtype=torch.long, device=scores.device)
+            counts = torch.bincount(answer, minlength=len(scores))
+            scores = scores - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
+        if params.constraint is not None:
+            scores = params.constraint(token_ids[self.prompt_length :], scores)
+        if self.processors:
+            scores = self.processors(torch.tensor([token_ids], device=scores.device), scores[None].clone())[0]
+        if self.generator is not None:
+            return int(torch.multinomial(scores.softmax(-1), 1, generator=self.generator))
+        return int(scores.numpy().argmax() if scores.is_cpu else scores.argmax())  # NumPy's is ten times as fast
+
+
+def _settings(defaults: GenerationConfig, params: SamplingParams) -> GenerationConfig:
+    config = copy.copy(defaults)
+    config.num_beams = config.guidance_scale = config.max_length = config.forced_eos_token_id = None
+    if params.temperature is not None:
+        config.do_sample, config.temperature = params.temperature >= COLDEST, float(params.temperature)
+    for name, kind in ("top_p", float), ("top_k", int), ("min_p", float), ("repetition_penalty", float):
+        if (value := getattr(params, name)) is not None:
+            setattr(config, name, kind(value))
+    if params.min_tokens:
+        config.min_new_tokens = params.min_tokens
+    if params.logit_bias:
+        config.sequence_bias = {(token,): float(bias) for token, bias in params.logit_bias.items()}
+    return config

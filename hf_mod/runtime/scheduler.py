@@ -1,0 +1,108 @@
+"""Which tokens run in the next step: continuous batching, with chunked prefill and preemption."""
+
+import time
+from bisect import insort
+from itertools import count
+from operator import attrgetter
+from typing import NamedTuple
+
+from hf_mod.runtime.block_manager import BlockManager
+from hf_mod.runtime.sequence import Sequence
+
+PATIENCE = 4  # steps in a row for which a long prompt gives way to later, shorter requests
+QUEUE_PATIENCE = 16  # later requests that are admitted ahead of one that does not fit in the pool yet
+
+_arrival = attrgetter("arrival")
+
+
+class Chunk(NamedTuple):
+    """A sequence's part of a step: its tokens from `start` to `end`."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+
+class Scheduler:
+    """`waiting` and `running` are in the order of arrival. Only a running sequence has blocks."""
+
+    def __init__(self, blocks: BlockManager, step_tokens: int, max_sequences: int) -> None:
+        self.blocks, self.step_tokens, self.max_sequences = blocks, step_tokens, max_sequences
+        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []
+        self.preemptions, self._arrivals = 0, count()
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._arrivals)
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self.blocks.release(sequence)
+
+    def restart(self, sequence: Sequence) -> None:
+        """It waits again, and then computes anew whatever the prefix cache has not kept."""
+        self.remove(sequence)
+        sequence.overtaken = 0
+        insort(self.waiting, sequence, key=_arrival)
+
+    def schedule(self) -> list[Chunk]:
+        """Every answer gains a token, and prompts share what is left of the step."""
+        if not self._extend():
+            self._admit()
+        for sequence in self.running:
+            if sequence.remaining > 1:
+                self.blocks.catch_up(sequence)
+        chunks = [Chunk(each, each.computed, each.computed + 1) for each in self.running if each.remaining == 1]
+        self._add_prompts(chunks, [each for each in self.running if each.remaining > 1])
+        return chunks
+
+    def _extend(self) -> bool:
+        """Find a slot for each newest token. Returns whether the latest arrivals had to give up theirs for it."""
+        before = self.preemptions
+        for sequence in list(self.running):
+            while sequence.blocks and not self.blocks.extend(sequence):
+                self.restart(self.running[-1])
+                self.preemptions += 1
+        return self.preemptions > before
+
+    def _admit(self) -> None:
+        first_left = None
+        for sequence in list(self.waiting):
+            if len(self.running) == self.max_sequences or (first_left and first_left.overtaken >= QUEUE_PATIENCE):
+                break
+            # With a block to spare for each running answer, a newcomer is not preempted at once.
+            if self.blocks.admit(sequence, headroom=len(self.running)):
+                self.waiting.remove(sequence)
+                insort(self.running, sequence, key=_arrival)
+                sequence.overtaken, sequence.admitted = 0, sequence.admitted or time.perf_counter()
+                if first_left:
+                    first_left.overtaken += 1
+            elif not self.running:  # it has the pool to itself, and the pool could not grow
+                break
+            else:
+                first_left = first_left or sequence
+
+    def _add_prompts(self, chunks: list[Chunk], prompts: list[Sequence]) -> None:
+        """Those that need the fewest steps go first. A chunk is slow, so no later request waits beside one."""
+        size, started = self.blocks.size, set[bytes | None]()
+        left = max(self.step_tokens - len(chunks), 1)
+
+        def urgency(sequence: Sequence) -> int:
+            starved = sequence is prompts[0] and sequence.overtaken >= PATIENCE
+            return 0 if starved else -(-sequence.remaining // self.step_tokens)
+
+        for sequence in sorted(prompts, key=urgency):
+            if (key := self.blocks.next_hash(sequence)) is not None and key in started:
+                continue  # the next step finds that block in the prefix cache
+            overtaken = any(chunk.sequence.arrival > sequence.arrival for chunk in chunks)
+            start, end = sequence.computed, len(sequence.token_ids)
+            if sequence.remaining > left:
+                whole = (start + left) // size * size  # so that it can take the next block from another sequence
+                end = whole if whole > start or left < self.step_tokens // 2 else start + left
+                if end <= start or (overtaken and sequence.overtaken < PATIENCE):
+                    sequence.overtaken += overtaken
+                    continue
+            chunks.append(Chunk(sequence, start, end))
+            started.add(key)
+            left, sequence.overtaken = left - (end - start), 0
