@@ -10,6 +10,7 @@ from hf_mod.model.errors import MoDError
 from .columns import CHATS, CHOSEN, PROMPTS, REPLIES, SYSTEMS, first, is_chat, is_message
 from .json_values import embedded
 from .limits import check_size
+from .literals import literal
 from .messages import clean, read_messages, read_tools
 from .pieces import Chat, Message, Piece, Span, Text
 from .tally import Tally
@@ -86,7 +87,7 @@ def _part(cell: Any, name: str, where: str) -> Part:
         and name in (*CHATS, *CHOSEN, "prompt", "completion")
         and _MESSAGES_IN_A_STRING.match(cell)
     ):
-        cell = embedded(cell, f'{where}: "{name}"')
+        cell = embedded(literal(cell), f'{where}: "{name}"')
     if isinstance(cell, dict) and is_chat(cell.get("messages")):
         cell = cell["messages"]
     if is_message(cell):

@@ -14,7 +14,7 @@ REPLIES = (*_ANSWERS, "reply", *CHOSEN)
 _REJECTED = ("rejected", "rejected_response", "response_rejected", "non_preferred_output")
 _TEXTS = ("content", "body", "document", "article", "sentence", "paragraph", "passage", "story")
 _ID = re.compile(r"(.*_)?(id|uid|uuid|url)")
-_NUMBER = re.compile(r"[-+\d\s.,:/%]*")
+_NUMBER = re.compile(r"[-+\d\s.,:/%]*(?:(?<=\d)[eE][-+]?\d+)?")
 
 
 @lru_cache(4096)
@@ -35,6 +35,11 @@ def known_columns(names: Iterable[str], column: str | None) -> list[str]:
         return wanted if present.issuperset(wanted) else []
     texts = [name for name in _TEXTS if name in present]
     return layout(present) or (texts if len(texts) == 1 else [])
+
+
+def is_row(names: Collection[str], column: str | None) -> bool:
+    """Whether these are the names of a row that has a text or a prompt."""
+    return bool(known_columns(names, column) or (column is None and first(PROMPTS, set(map(normal, names)))))
 
 
 def layout(present: Collection[str]) -> list[str]:
@@ -89,6 +94,10 @@ def is_chat(cell: Any) -> bool:
     return isinstance(cell, list) and any(map(is_message, cell))
 
 
+def is_number(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text))
+
+
 def may_be_text(name: str, cell: Any) -> bool:
     # CSV has no types, so its numbers and dates are strings too.
-    return is_chat(cell) or (isinstance(cell, str) and not _NUMBER.fullmatch(cell) and not _ID.fullmatch(name))
+    return is_chat(cell) or (isinstance(cell, str) and not is_number(cell) and not _ID.fullmatch(name))

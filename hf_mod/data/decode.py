@@ -1,34 +1,24 @@
-"""Bytes to text: compression, encodings and newlines."""
+"""Files as bytes or as text, gzipped or not."""
 
-import codecs
 import gzip
 import io
-import math
+import json
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from itertools import islice
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
-
-from charset_normalizer import from_bytes
 
 from hf_mod.model.errors import MoDError
 
 from . import limits
 
-BLOCK_BYTES = 1 << 18
-ASCII_BLOCKS = 256
-
-# How odd, on the library's scale, text may look in each encoding. The most trusted one that fits is taken: by looks
-# alone, valid UTF-8 sometimes loses to Windows-1252 or UTF-16. The first two are tried only after their BOM.
-ENCODINGS = {"utf_32": math.inf, "utf_16": math.inf, "utf_8": 2.5, "cp1252": 0.5, "utf_16_le": 0.2, "utf_16_be": 0.2}
-_WHOLE_CHARACTERS = re.compile(rb"\A(?:.*[\0-\x7f]{2})?", re.DOTALL)  # two ASCII bytes end a character in all of them
+_CONTROL = re.compile(r"[\0-\x08\x0e-\x1a]")
 
 
 class NotTextError(MoDError):
-    """A file that is no data at all, which folders and globs pass over."""
+    """A file that cannot be read as text. Folders and globs pass over it, unless its suffix says that it is data."""
 
 
 def suffix(path: Path) -> str:
@@ -50,18 +40,29 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """The file's text, without a BOM and with `\\n` for every newline."""
+    """The text of a UTF-8, UTF-16 or UTF-32 file, without its BOM and with `\\n` for every newline."""
     with open_bytes(path) as raw:
-        encoding = _encoding(_sample(raw), path)
+        head = raw.read(4096)
         raw.seek(0)
-        stream = io.TextIOWrapper(raw, "utf_8_sig" if encoding == "utf_8" else encoding)
+        encoding = json.detect_encoding(head)  # from the first four bytes; it never guesses a code page
+        if len(_CONTROL.findall(head.decode(encoding, "ignore"))) > 1 + len(head) // 50:
+            raise _binary(path)
         try:
-            yield stream
+            yield io.TextIOWrapper(raw, encoding)
         except UnicodeDecodeError as error:
-            raw.seek(0)
-            name = "Windows-1252" if encoding == "cp1252" else encoding.upper().replace("_", "-")
-            line = _bad_line(raw, encoding)
-            raise MoDError(f"{path}, line {line} is not valid {name}. Fix it, or save the file as UTF-8.") from error
+            if b"\0" in head:
+                raise _binary(path) from error
+            before = " ".join(error.object[: error.start].decode(error.encoding, "ignore")[-30:].split())
+            raise NotTextError(
+                f"{path} is not valid {error.encoding.upper()}: it has the byte {error.object[error.start]:#04x} after "
+                f'"{before}". Save it as UTF-8, which in Excel is "CSV UTF-8".'
+            ) from error
+
+
+def _binary(path: Path) -> NotTextError:
+    return NotTextError(
+        f"{path} is a binary file, or UTF-16 that is damaged or has no BOM. Give text in UTF-8, or Parquet."
+    )
 
 
 def lines(stream: TextIO, path: Path) -> Iterator[str]:
@@ -69,33 +70,3 @@ def lines(stream: TextIO, path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: stream.readline(limits.ROW_CHARS + 1), ""), 1):
         limits.check_size(len(line), f"{path}, line {number}")
         yield line
-
-
-def _encoding(sample: bytes, path: Path) -> str:
-    matches = from_bytes(sample, cp_isolation=list(ENCODINGS), threshold=math.inf, preemptive_behaviour=False)
-    fitting = [match.encoding for match in matches if match.chaos < ENCODINGS[match.encoding]]
-    if sample.startswith(b"%PDF-") or (not fitting and b"\0" in sample):
-        raise NotTextError(f"{path} is a binary file. Give plain text, JSON, JSON Lines, CSV, TSV or Parquet.")
-    if not fitting:
-        raise MoDError(f"{path} is not in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    return max(fitting, key=ENCODINGS.__getitem__)
-
-
-def _sample(raw: BinaryIO) -> bytes:
-    """Whole characters from the first place that says anything about the encoding: an accent may come late."""
-    sample = b""
-    for sample in islice(iter(lambda: raw.read(BLOCK_BYTES), b""), ASCII_BLOCKS):
-        if not sample.isascii():
-            break
-    if more := raw.read(BLOCK_BYTES):
-        whole = _WHOLE_CHARACTERS.findall(sample + more)[0]
-        return whole + bytes(-len(whole) % 4)
-    return sample
-
-
-def _bad_line(raw: BinaryIO, encoding: str) -> int:
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    with suppress(UnicodeDecodeError):
-        while part := raw.readline(BLOCK_BYTES):
-            line += decoder.decode(part).count("\n")
-    return line

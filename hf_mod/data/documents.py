@@ -1,10 +1,9 @@
 """The documents of all sources, in order."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import NamedTuple
 
 from hf_mod.model.errors import MoDError
 
@@ -73,18 +72,18 @@ def _read_files(files: list[Path], source: Path, column: str | None, tally: Tall
         except NotTextError:
             if path == source or suffix(path) in DATA_SUFFIXES:
                 raise
-            tally.skipped["files that are not text"] += 1
+            tally.skipped["files that are not Unicode text"] += 1
 
 
 def _read_file(path: Path, column: str | None, tally: Tally) -> Iterator[Piece]:
-    if (rows := file_rows(path, column, tally)) is not None:
+    if (rows := file_rows(path, column)) is not None:
         yield from row_documents(rows, column, str(path), tally)
         return
-    with _opened(path, tally) as stream:
+    with open_text(path) as stream:
         yield from streamed(stream.read)
 
 
-def file_rows(path: Path, column: str | None, tally: Tally | None = None) -> Iterator[Row] | None:
+def file_rows(path: Path, column: str | None) -> Iterator[Row] | None:
     """None for plain text."""
     kind = suffix(path)
     if path.is_dir() or kind == ".parquet":
@@ -93,15 +92,7 @@ def file_rows(path: Path, column: str | None, tally: Tally | None = None) -> Ite
         raise NotTextError(f"{path} is a {kind} file, which cannot be read as text. {_ADVICE[kind]}")
 
     def rows() -> Iterator[Row]:
-        with _opened(path, tally) as stream:
+        with open_text(path) as stream:
             yield from (json_rows if kind in JSON_SUFFIXES else csv_rows)(stream, path, column)
 
     return rows() if kind in JSON_SUFFIXES | CSV_SUFFIXES else None
-
-
-@contextmanager
-def _opened(path: Path, tally: Tally | None) -> Iterator[TextIO]:
-    with open_text(path) as stream:
-        if tally is not None:
-            tally.legacy |= stream.encoding == "cp1252"
-        yield stream

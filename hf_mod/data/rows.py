@@ -28,8 +28,7 @@ def row_documents(rows: Iterable[Row], column: str | None, source: str, tally: T
     for where, row in chain(sample, rows):
         cells = filled(row)
         names = table.columns(cells, row, where)
-        if len(set(map(normal, row))) < len(row):
-            _check_unique(names, row, where)
+        check_unique(names, row, where)
         if column is None and _is_undesirable(cells, names):
             tally.skipped["rows labelled undesirable"] += 1
             continue
@@ -138,7 +137,7 @@ def _is_undesirable(cells: dict[str, Any], names: list[str]) -> bool:
     return isinstance(label, bool | str) and str(label).lower() == "false"
 
 
-def _check_unique(names: list[str], row: dict[str, Any], where: str) -> None:
+def check_unique(names: list[str], row: dict[str, Any], where: str) -> None:
     given = list(map(normal, row))
     if twice := [name for name in names if given.count(name) > 1]:
         raise MoDError(f'{where} has more than one "{twice[0]}" column. Rename all but one.')

@@ -3,12 +3,12 @@
 import gzip
 import json
 import re
+import tracemalloc
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from hf_mod.data import decode
 from hf_mod.data.documents import read_documents
 from hf_mod.model.errors import MoDError
 
@@ -34,7 +34,7 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_encodings_newlines_and_gzip(read, encoding, newline):
     plain = "  Café – 5 €\n\nend \n"
@@ -47,29 +47,9 @@ def test_encodings_newlines_and_gzip(read, encoding, newline):
         assert read(name, content) == read(name.upper() + ".gz", gzip.compress(content)) == expected
 
 
-def test_first_accent_comes_late(read, monkeypatch):
-    monkeypatch.setattr(decode, "BLOCK_BYTES", 16)
-    text = "The first words are plain ones, but the café has an accent."
-    assert read("a.txt", text.encode("cp1252")) == read("a.txt", text) == [text]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
-@pytest.mark.parametrize("block", [16, 20, 24, 28])
-def test_the_sample_may_end_inside_a_character(read, monkeypatch, encoding, block):
-    monkeypatch.setattr(decode, "BLOCK_BYTES", block)
-    for text in ("a" + "😀" * 40, "It is 猫😀 " * 20):
-        assert read("a.txt", text.encode(encoding)) == [text]
-
-
 @pytest.mark.parametrize("text", ["a" * 47 + "é", "é\né\n", "\x1b[31mred\x1b[0m\n" * 4, "∀x∈ℝ: x²≥0 ⇒ √x", "£5 ½ ±2°"])
 def test_utf_8_that_looks_odd_is_still_utf_8(read, text):
     assert read("a.txt", text) == [text]
-
-
-def test_a_bad_byte_after_the_sample_names_its_line(read, monkeypatch):
-    monkeypatch.setattr(decode, "BLOCK_BYTES", 16)
-    with pytest.raises(MoDError, match="line 10 is not valid UTF-8"):
-        read("a.txt", "The café.\n".encode() * 9 + b"\xff")
 
 
 @pytest.mark.parametrize(
@@ -79,25 +59,21 @@ def test_a_bad_byte_after_the_sample_names_its_line(read, monkeypatch):
         ("a.csv", separated(", ")),
         ("a.csv", separated("\t")),
         ("a.tsv", separated("\t")),
-        ("a.csv", "sep=;\n" + separated(";")),
         ("a.csv", "ID, TEXT \n" + BODY),
         ("a.csv", "id,review\n" + BODY),
         ("a.csv", separated(";").replace("id;", "Name, first name;")),
         ("a.csv", separated("|")),
         ("a.csv", ",review\n" + BODY),
-        ("a.csv", "My export\nid,review\n" + BODY),
-        ("a.csv", "Exported,today\n\nid,text\n\n,\n9,\n" + BODY + "\n\n"),
-        ("a.csv", "My export\nText\n" + ONE_COLUMN),
-        ("a.csv", "My export\n\nreview\n" + ONE_COLUMN),
-        ("a.csv", "# Source: a shop\nreview\n" + ONE_COLUMN),
-        ("a.csv", "```csv\nreview\n" + ONE_COLUMN + "```\n"),
         ("a.json", json.dumps(ROWS)),
         ("a.json", json.dumps(TEXTS, indent=1)),
         ("a.json", json.dumps({"version": "one", "tags": ["x"], "data": ROWS}, indent=1)),
         ("a.json", JSONL),
-        ("a.json", f"```json\n{json.dumps(ROWS, indent=1)}\n```\n"),
-        ("a.json", f"// exported today\n{json.dumps(ROWS)}\n"),
-        ("a.jsonl", f"```jsonl\n# exported today\n{JSONL}```\n"),
+        ("a.json", json.dumps({"id": [1, 2, 3, 4], "text": TEXTS})),
+        ("a.json", json.dumps({"text": TEXTS})),
+        ("a.json", json.dumps([row | {"score": float("nan"), "hash": 2**64} for row in ROWS], indent=1)),
+        ("a.csv", "\nid,text\n\n,\n9,\n\ufeffid,text\n" + BODY + "\n\n"),
+        ("a.csv", "Text\n" + ONE_COLUMN),
+        ("a.csv", "review\n" + ONE_COLUMN),
         ("a.jsonl", json.dumps(ROWS, indent=1)),
         ("a.jsonl", "\n".join(json.dumps(row, indent=1) for row in ROWS)),
         ("a.jsonl", '\n{"id": 9, "text": null}\n{"id": 8}\n{"text": NaN}\n{}\nnull\n' + JSONL),
@@ -122,7 +98,6 @@ def test_parquet(read, tmp_path):
         ("notes", "An export left one NUL\0 in this text.", ["An export left one NUL\0 in this text."]),
         ("a.csv", "text\nYes, no\nMaybe\n", ["Yes, no", "Maybe"]),
         ("a.csv", "text\n" + "long " * 50_000, ["long " * 50_000]),
-        ("a.tsv", 'id\ttext\n1\t"Hi" he said\n', ['"Hi" he said']),
         ("a.json", '{"text": "cut \\ud83d", "spans": [{"a": 1}]}', ["cut \ufffd"]),
     ],
     ids=lambda value: str(value)[:20],
@@ -176,18 +151,28 @@ def test_sharegpt(read):
         ("a.json", "[]", " has no text"),
         ("a.jsonl", '{"text": null}', " has no text"),
         ("a.bin", bytes(range(256)), " is a binary file"),
-        ("paper", b"%PDF-1.7\n", " is a binary file"),
         ("a.docx", b"PK", " is a .docx file, which cannot be read as text. Export it as plain text."),
         ("a.xlsx", b"PK", " is a .xlsx file, which cannot be read as text. Export it as CSV."),
-        ("a.txt", "Привет, мир".encode("cp1251"), " is not in UTF-8"),
-        ("a.txt", "é\né\n".encode() + b"\xff", " is not in UTF-8"),
+        ("a.txt", "Привет, мир".encode("utf-16-le"), " is a binary file, or UTF-16 that is damaged or has no BOM"),
+        ("a.txt", "The café.".encode("cp1252"), ' is not valid UTF-8: it has the byte 0xe9 after "The caf"'),
+        ("a.csv", "text\nŁódź\n".encode("cp1250"), " is not valid UTF-8"),
+        ("a.txt", "é\n".encode() * 9000 + b"\xff", " is not valid UTF-8: it has the byte 0xff"),
+        ("a.csv", "It was good.\nIt was bad.\n", ', line 1 ("It was good.") may be a title or data'),
+        ("a.csv", "1,good\n2,bad\n", ', line 1 ("1, good") may be a title or data'),
+        ("a.csv", "Export\n" + separated(";"), ', line 1 ("Export") may be a title or data'),
+        ("a.csv", "Export,\n" + separated(","), ', line 1 ("Export") may be a title or data'),
+        ("a.csv", "Posts,,Votes\nid,text,up\n1,a,2\n", ', line 1 ("Posts, Votes") may be a title or data'),
+        ("a.csv", "sep=;\n" + separated(";"), ', line 1 ("sep=") may be a title or data'),
+        ("a.tsv", 'id\ttext\n1\t"Hi" he said\n', ", line 2 has a stray or unclosed quote"),
+        ("a.json", "// note\n[]", ", line 1 is not valid JSON (Expecting value at column 1, before '// note')"),
+        ("a.json", '[\n{"text": "a"},', ", line 2 is not valid JSON (Expecting value at its end)"),
+        ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', ' has no "text" column. It has: train, test'),
+        ("a.json", '{"text": {"0": "a", "1": "b"}}', ", item 1 holds whole columns"),
         ("a.txt.gz", gzip.compress(b"some text")[:-6], " is a damaged or incomplete gzip file"),
         ("a.parquet", "text", " is not valid Parquet"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', ", line 3 is not valid JSON"),
         ("a.jsonl", '{"text": "a"\n{"text": "b"}\n', ", line 1 is not valid JSON"),
         ("a.json", '[\n{"text": "a"},\n{"text" "b"}]', ", line 3 is not valid JSON"),
-        ("a.json", '{"prompt": ["a", "b"], "answer": ["c", "d"]}', ", line 1 holds whole columns"),
-        ("a.json", '{"text": {"0": "a", "1": "b"}}', ", line 1 holds whole columns"),
         ("a.json", '["a", 2]', ", item 2 is neither an object nor a string"),
         ("a.jsonl", '{"a": "x", "b": "y"}', ' has no "text" column. It has: a, b. Choose with --column.'),
         ("a.jsonl", '{"text": "a"}\n{"txt": "b"}', ', line 2 has no "text" column. It has: txt.'),
@@ -198,7 +183,6 @@ def test_sharegpt(read):
         ("a.csv", 'id,text\n1,"a\nb"\n2,c, d\n', ", line 4 has 3 cells where the header has 2"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', ", line 3 has a stray or unclosed quote"),
         ("a.csv", 'text\na\n"b\nc\n', ", line 3 has a stray or unclosed quote"),
-        ("a.csv", "It was good.\nIt was bad.\n", ", line 1 looks like data, not a header"),
     ],
     ids=lambda value: str(value)[:20] if isinstance(value, str) else "bytes",
 )
@@ -211,3 +195,24 @@ def test_refusals_name_the_file_and_the_cause(read, name, content, message):
 def test_missing_chosen_column(read):
     with pytest.raises(MoDError, match=r'no "body" column\. It has: id, text\.'):
         read("a.csv", separated(";"), "text,body")
+
+
+def test_one_column_of_any_name_can_be_chosen(read):
+    assert read("a.csv", "My review\n" + ONE_COLUMN, "my review") == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row"),
+    [("a.json", "", '{"text": "%s"}\n'), ("a.jsonl", "", '{"text": "%s"}\n'), ("a.csv", "id,text\n", "1,%s\n")],
+)
+def test_memory_does_not_grow_with_the_file(tmp_path, name, header, row):
+    path = tmp_path / name
+    path.write_text(header + row % ("word " * 400) * 2000)
+    tracemalloc.start()
+    try:
+        count = sum(1 for _ in read_documents(path, None))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert count == 2000
+    assert peak < path.stat().st_size / 3

@@ -159,7 +159,7 @@ def test_a_weight_overrides_generation_tags(read):
         ([{"messages": [turn("user", [{"type": "image_url"}])]}], 'part of type "image_url" that is not text'),
         ([{"messages": [Q, turn("critic", "C"), A]}], 'has "critic" turns, which this model.s chat template leaves'),
         ([{"conversations": shared(("function_call", "tide()"))}], "the function_call turn is not valid JSON"),
-        ([{"messages": str([Q, A])}], '"messages" is not valid JSON'),
+        ([{"messages": str([Q, A])[:-1]}], '"messages" is not valid JSON'),
     ],
 )
 def test_text_that_would_be_lost_is_refused(read, rows, message):
@@ -190,10 +190,3 @@ def test_one_line_says_what_was_read_and_left_out(read, capsys, tmp_path):
         "Left out: label, \\x1b[2j, tools (not in the chat template), system turns (not in the chat template), "
         "rows labelled undesirable (1), rows without text (1).\n"
     )
-
-
-def test_plain_text_is_remarked_on_only_if_its_encoding_was_a_guess(tmp_path, capsys):
-    for encoding, said in [("utf-8", ""), ("cp1252", f"Read {tmp_path / 'a.txt'} as Windows-1252.\n")]:
-        (tmp_path / "a.txt").write_text("The café is open.", encoding)
-        load_tokens(tmp_path / "a.txt", letters())
-        assert capsys.readouterr().err == said

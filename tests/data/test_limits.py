@@ -58,19 +58,23 @@ def same(one, other):
     [
         ("a.jsonl", '{"text": "a"}\n{"text": "', "word "),
         ("a.jsonl", '{"text": "', "word, "),
-        ("a.json", '[{"text": "a"},\n{"text": [', '"word",\n'),
-        ("a.json", '{"messages": [', '{"role": "user"},'),
         ("a.csv", "text\n", "word "),
         ("a.csv", 'text\n"', "word\n"),
     ],
 )
 def test_a_huge_row_is_refused_before_its_end(tmp_path, monkeypatch, name, opening, filling):
     monkeypatch.setattr(limits, "ROW_CHARS", 10_000)
-    monkeypatch.setattr("hf_mod.data.decode.ASCII_BLOCKS", 1)
     path = tmp_path / f"{name}.gz"
     path.write_bytes(gzip.compress((opening + filling * 1_000_000).encode(), 1)[:-9])  # reaching the end is an error
     with pytest.raises(MoDError, match=r"line \d+ has a row of over 10,000 characters"):
         check_data(path)
+
+
+def test_a_huge_json_array_is_refused_before_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "JSON_CHARS", 1_000_000)
+    (tmp_path / "a.json.gz").write_bytes(gzip.compress(b"[\n" + b'"word",\n' * 1_000_000, 1)[:-9])
+    with pytest.raises(MoDError, match="JSON of over 1,000,000 characters"):
+        check_data(tmp_path / "a.json.gz")
 
 
 @pytest.mark.parametrize("size", [2_000, 20_000])
@@ -89,9 +93,9 @@ def test_nesting_and_digits(tmp_path, wrapper):
 
     check("[" * 99 + "]" * 99)
     for depth in (100, 50_000):
-        with pytest.raises(MoDError, match="line 2 is nested more than 100 levels deep"):
+        with pytest.raises(MoDError, match=r"a\.json.* is nested more than 100 levels deep"):
             check("[" * depth + "]" * depth)
-    with pytest.raises(MoDError, match="line 2 is not valid JSON"):
+    with pytest.raises(MoDError, match="has a number with too many digits"):
         check(f"[{'7' * 5000}]")
 
 
