@@ -1,14 +1,14 @@
 """How many questions about a passage a checkpoint answers rightly, beside the dense model. Decoding is greedy.
 
-The passage is alone, or at the start, middle or end of a long prompt of other passages. An answer is right if it
-contains the reference, once case, punctuation and articles are dropped. Answers are kept in --out as they come.
+The passage is alone, or at the start, middle or end of a long prompt of other passages. Answers are marked as
+`hf-mod compare` marks them. They are kept in --out as they come, and marked anew on every run.
 """
 
 import argparse
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from functools import cache
 from itertools import accumulate, groupby
 from pathlib import Path
 from random import Random
@@ -102,9 +102,9 @@ class Examiner:
             }
 
         return [
-            self.results.kept(
+            self.results.put(
                 f"answers.{folder.name}.{budget:g}.{place}",
-                partial(compare, budget, place),
+                compare(budget, place),
                 [stamp(folder), chosen, *self.conditions],
             )
             for budget in budgets

@@ -17,7 +17,9 @@ from hf_mod.checkpoint.views import without_routing
 from hf_mod.data import Data, describe_data
 from hf_mod.data.columns import listed
 from hf_mod.data.prompts import Prompt, read_prompts
-from hf_mod.evaluation.marking import differences, is_right
+from hf_mod.evaluation.differences import differences
+from hf_mod.evaluation.marking import is_right
+from hf_mod.evaluation.reasoning import decode_answer, is_unfinished
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.quantize import check_method, quantized
@@ -35,6 +37,7 @@ def compare(
     *,
     out: Name | None = None,
     column: str | None = None,
+    reference_column: str | None = None,
     system: str | None = None,
     budget: float | None = None,
     prompt_budget: float | None = None,
@@ -52,7 +55,8 @@ def compare(
     """Answer the first `limit` prompts greedily, dense and routed. `out` is a new file for a self-contained page.
 
     Returns the counts, and the "answers" with the worst first: those that only the dense model gets right, and then
-    the least alike. `system` is for prompts that have no system message. The dense side is as in `evaluate`.
+    the least alike. `column` names the columns of a prompt, and `reference_column` that of its right answers.
+    `system` is for prompts that have no system message. The dense side is as in `evaluate`.
     """
     check_count("--limit", limit)
     check_method(quantize)
@@ -62,7 +66,7 @@ def compare(
     found = find_dense(model.name_or_path or None if isinstance(model, MoDForCausalLM) else model, config, reference)
     if found is None and config.from_scratch:
         raise MoDError("A model that was trained from scratch has no dense original. Name one with --reference.")
-    tokenizer, prompts = load_tokenizer(model, tokenizer), _read(data, column, system, limit)
+    tokenizer, prompts = load_tokenizer(model, tokenizer), _read(data, column, reference_column, system, limit)
     chat = uses_template(tokenizer, chat)
     encoded = [_encode(prompt, chat, decoding, tokenizer, config) for prompt in prompts]
 
@@ -79,7 +83,8 @@ def compare(
     answers, reports = list[dict[str, Any]](), []
     for prompt, ids in track(list(zip(prompts, encoded, strict=True)), "Answering"):
         theirs, ours = answer_dense(ids), decoding.answer(runtime, ids)
-        answers.append(_answer(len(answers) + 1, prompt, theirs.text, ours.text) | {"prompt_tokens": len(ids)})
+        texts = (decode_answer(tokenizer, ids, each.answer_ids) for each in (theirs, ours))
+        answers.append(_answer(len(answers) + 1, prompt, *texts) | {"prompt_tokens": len(ids)})
         reports.append(ours.spending)
     answers.sort(key=lambda each: (not each["dense_right"] or each["routed_right"], each["likeness"]))
     result = {
@@ -98,19 +103,23 @@ def compare(
         note(
             f"No prompt is longer than the {config.prompt_tail} tokens that run as its answer does, so none was routed."
         )
+    if cut := sum(is_unfinished(each[side]) for each in answers for side in ("dense", "routed")):
+        note(f"{cut} answers end inside their reasoning, and so cannot be right. Raise --max-new-tokens.")
     if out is not None:
         write_page("compare", shown(result), Path(out))
     return result
 
 
-def _read(data: Data, column: str | None, system: str | None, limit: int) -> list[Prompt]:
-    prompts = list(islice(read_prompts(data, column), limit + 1))
+def _read(data: Data, column: str | None, reference_column: str | None, system: str | None, limit: int) -> list[Prompt]:
+    prompts = list(islice(read_prompts(data, column, reference_column), limit + 1))
     if not prompts:
         raise MoDError(f"{describe_data(data)} holds no prompt: it is empty or blank. Give other data.")
     if len(prompts) > limit:
         note(f"There are more prompts than the first {limit}, which are used. --limit takes more.")
     if unread := dict.fromkeys(name for prompt in prompts[:limit] for name in prompt.unread):
         note(f"These columns are left out of the prompts: {listed(unread)}. --column chooses others.")
+    if unread and not any(prompt.references for prompt in prompts):
+        note("No prompt has a reference answer. --reference-column names a column that holds them.")
     return [
         each if each.messages[0]["role"] == "system" else each._replace(messages=opening(system) + each.messages)
         for each in prompts[:limit]
@@ -127,7 +136,7 @@ def _encode(prompt: Prompt, chat: bool, decoding: Decoding, tokenizer: Any, conf
 
 def _answer(number: int, prompt: Prompt, dense: str, routed: str) -> dict[str, Any]:
     def right(text: str) -> bool | None:
-        return any(is_right(text, each) for each in prompt.references) if prompt.references else None
+        return any(is_right(text, each, prompt.choices) for each in prompt.references) if prompt.references else None
 
     return {
         "number": number,

@@ -1,14 +1,12 @@
-"""`hf-mod compare`: its prompts, its counts and its page."""
+"""`hf-mod compare`: its counts and its page."""
 
 import json
 
 import pytest
 import tiny
 
-from hf_mod import MoDError
 from hf_mod.compare import compare
-from hf_mod.data.prompts import read_prompts
-from hf_mod.evaluation.marking import differences, is_right
+from hf_mod.evaluation.differences import differences
 from hf_mod.generate import generate
 
 MODEL, TOKENIZER = tiny.prompts_alone(), tiny.tokenizer()
@@ -30,56 +28,6 @@ def prompts(tmp_path):
     return tmp_path / "prompts.jsonl"
 
 
-def read(tmp_path, name, content, column=None):
-    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    found = read_prompts(tmp_path / name, column)
-    return [([f"{m['role'][0]}:{m['content']}" for m in each.messages], each.references) for each in found]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "expected"),
-    [
-        ("a.txt", "One?\r\nTwo?\r\n".encode("utf-16"), [(["u:One?"], []), (["u:Two?"], [])]),
-        ("a.txt", "One\nline more\n \nTwo?", [(["u:One\nline more"], []), (["u:Two?"], [])]),
-        ("a.csv", "\ufeffQuestion;Answer\nSum?;4\nWhy?;\n", [(["u:Sum?"], ["4"]), (["u:Why?"], [])]),
-        (
-            "a.json",
-            '[{"question": "Q", "context": "C", "answers": {"text": ["a", "b"]}}]',
-            [(["u:C\n\nQ"], ["a", "b"])],
-        ),
-        ("a.jsonl", '{"system": "S", "instruction": "I", "input": "X", "output": 0}', [(["s:S", "u:I\n\nX"], ["0"])]),
-        (
-            "a.jsonl",
-            '{"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]}',
-            [(["u:Q"], ["A"])],
-        ),
-    ],
-)
-def test_prompts_are_read_as_people_save_them(name, content, expected, tmp_path):
-    assert read(tmp_path, name, content) == expected
-
-
-def test_other_columns_have_to_be_named(tmp_path):
-    row = '{"mail": "M", "task": "T"}'
-    with pytest.raises(MoDError, match="It has: mail, task"):
-        read(tmp_path, "a.jsonl", row)
-    assert read(tmp_path, "a.jsonl", row, "task,mail") == [(["u:T\n\nM"], [])]
-
-
-@pytest.mark.parametrize(
-    ("said", "reference", "right"),
-    [
-        ("It was the River Tay.", "river tay", True),
-        ("In 1308.", "308", False),
-        ("Take a boat: B", "A", False),
-        ("It is A.", "A", True),
-        ("首都是北京。", "北京", True),
-    ],
-)
-def test_a_right_answer_contains_its_reference(said, reference, right):
-    assert is_right(said, reference) is right
-
-
 def test_differences_are_marked_by_the_word():
     left, right, likeness = differences("It is in Oban today.", "It is in Coll today.")
     assert (left, right[1], likeness) == (
@@ -98,6 +46,12 @@ def test_the_answers_are_those_of_generate_with_the_worst_first(prompts):
     counts = [result[name] for name in ("prompts", "identical", "with_references", "dense_right", "routed_right")]
     assert counts == [3, 1, 2, 1, 0]
     assert result["realised_prompt_budget"] < 0.7
+
+
+def test_the_references_may_be_in_any_column(run, routes_prompts, tmp_path):
+    (tmp_path / "a.csv").write_text("question,gold,answer\nWhere?,Oban,Coll\n")
+    words = "compare", routes_prompts, "--data", tmp_path / "a.csv", "--max-new-tokens", 1, "--json"
+    assert run(*words, "--reference-column", "Gold").json()["answers"][0]["references"] == ["Oban"]
 
 
 def test_the_command_prints_text_as_text_or_json(run, routes_prompts, prompts):

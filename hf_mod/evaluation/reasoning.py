@@ -1,0 +1,44 @@
+"""A model's answer, apart from the reasoning before it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import regex
+
+_OPENS = regex.compile(r"<(?:think|thinking|reasoning)>|\[THINK\]")
+_CLOSES = regex.compile(r"</(?:think|thinking|reasoning)>|\[/THINK\]")
+_NEXT_QUESTION = regex.compile(r"(?<=\S\s*)\n(?:Question|Q):")  # a base model goes on with questions of its own
+_MARKED = (
+    regex.compile(r"\\boxed\s*(\{((?:[^{}]++|(?1))*+)\})"),
+    regex.compile(r"(<answer>)(.*?)(?:</answer>|\Z)", regex.DOTALL),
+    regex.compile(r"(?<!#)(####)[ \t]*+([^\n#]++)\s*\Z"),  # GSM8K
+)
+_ANNOUNCED = regex.compile(
+    r"(?i)\banswer\**\s?:|答案[是为:\uff1a]"
+    r"|\b(?:the|my|final|correct)\sanswer\sis\b(?!\s(?:not|based|found|supported|derived|given|stated|correct)\b)"
+)
+
+
+def decode_answer(tokenizer: Any, prompt: Sequence[int], new: Sequence[int]) -> str:
+    """The new text. Its reasoning keeps its tags, also if they are special tokens or the chat template opened it."""
+    special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+    hidden = [each for each in special if not _OPENS.fullmatch(each) and not _CLOSES.fullmatch(each)]
+    skipped = set(tokenizer.convert_tokens_to_ids(hidden))
+    opened = regex.search(rf"(?:{_OPENS.pattern})\s*\Z", tokenizer.decode(prompt[-16:]))
+    return (opened[0] if opened else "") + tokenizer.decode([each for each in new if each not in skipped])
+
+
+def is_unfinished(text: str) -> bool:
+    """Whether the text ends inside its reasoning."""
+    return bool(_OPENS.search(_CLOSES.split(text)[-1]))
+
+
+def final_answer(text: str) -> tuple[str, bool]:
+    """The part to judge, and whether the text itself marks that part as its answer."""
+    text = _OPENS.split(_CLOSES.split(text)[-1])[0]
+    text = _NEXT_QUESTION.split(text)[0]
+    for pattern in _MARKED:
+        if found := pattern.findall(text):
+            return found[-1][1], True
+    *before, last = _ANNOUNCED.split(text)
+    return (last, True) if before and regex.search(r"\w", last) else (text, False)
