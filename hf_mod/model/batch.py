@@ -47,7 +47,7 @@ class Batch:
             if bool(restarts.any()):
                 self.first = self.first | restarts
                 self.start = self.flatten(self.unflatten(self.order * restarts).cummax(1).values)
-        # The inputs themselves, [rows, length, ...], which `MoDModel.batch` adds. There are either ids or embeds.
+        # The inputs themselves, [rows, length, ...], which `MoDModel.batch` adds. Any embeds stand for the ids.
         self.ids: Tensor | None = None
         self.embeds: Tensor | None = None
         self.token_types: Tensor | None = None

@@ -7,13 +7,16 @@ from typing import Any
 
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers.generation import GenerationMode
 
 from .configuration_mod import BUDGETS
 from .dynamic_cache import is_static, prepare_cache
 from .engine_registry import candidate
 from .errors import MoDError
+from .longrope import goes_stale, longest_row, original_context
 from .passes import prompt_budget_of
 from .prompts import rewind
+from .token_ids import check_range, vocabulary_size
 
 _TARGETS_OWN = *BUDGETS, "engine", "trace"
 
@@ -31,6 +34,8 @@ class RoutedGenerationMixin(GenerationMixin):
 
     def _prepare_model_inputs(self, *args: Any, **kwargs: Any) -> Any:
         inputs, name, model_kwargs = super()._prepare_model_inputs(*args, **kwargs)
+        if name == "input_ids":  # logits processors index by them too
+            check_range(name, inputs, vocabulary_size(self.base_model))
         mask = model_kwargs.get("attention_mask")  # it covers cached tokens too, and is dropped if it has no padding
         return inputs, name, model_kwargs | {"columns": (inputs.shape[1], (inputs if mask is None else mask).shape[1])}
 
@@ -44,17 +49,46 @@ class RoutedGenerationMixin(GenerationMixin):
             if cache is not None and given == columns and cache.get_seq_length():
                 rewind(cache, mask, columns, self.config.prompt_tail)
 
-    def _prepare_cache_for_generation(
-        self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    def _prepare_longrope(
+        self, generation: GenerationConfig, model_kwargs: dict[str, Any], columns: int, later: int, can_restart: bool
     ) -> None:
-        self._mark_prompt(model_kwargs, *model_kwargs.pop("columns"))
+        """Give the whole prompt one set of angles. If the `later` tokens may change them, the text has to run again."""
+        context, mask, cache = original_context(self.config), *map(model_kwargs.get, ("attention_mask", "cache"))
+        if context is None or generation.use_cache is False:
+            return
+        prompt = longest_row(mask, columns)
+        if prompt <= context < prompt + later and not can_restart:
+            raise MoDError(
+                f"With LongRoPE, the whole text runs again once it outgrows {context} tokens. That needs all of it as "
+                f"input_ids, and no assisted decoding. Otherwise ask for at most {context - prompt + 1} new tokens."
+            )
+        if can_restart and cache is not None and goes_stale(self.config, mask, cache.get_seq_length(), columns):
+            cache.reset()
+        if prompt > context and generation.prefill_chunk_size is not None:
+            generation.prefill_chunk_size = max(generation.prefill_chunk_size, columns - prompt + context + 1)
+
+    def _prepare_cache_for_generation(
+        self,
+        generation_config: GenerationConfig,
+        model_kwargs: dict[str, Any],
+        generation_mode: GenerationMode,
+        batch_size: int,
+        max_cache_length: int,
+    ) -> None:
+        handed, columns = model_kwargs.pop("columns")
+        self._mark_prompt(model_kwargs, handed, columns)
+        has_text = handed == columns and model_kwargs.get("inputs_embeds") is None
+        can_restart = has_text and generation_mode != GenerationMode.ASSISTED_GENERATION
+        self._prepare_longrope(generation_config, model_kwargs, columns, max_cache_length - handed, can_restart)
         kind, given, budget = (
             generation_config.cache_implementation,
             model_kwargs.get("cache"),
             model_kwargs.get("budget"),
         )
         if (kind == "static" or is_static(given)) and (budget or self.config.budget) == 1:
-            super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)
+            super()._prepare_cache_for_generation(
+                generation_config, model_kwargs, generation_mode, batch_size, max_cache_length
+            )
             return
         # "hybrid" is a default that Gemma checkpoints carry, not a request.
         if kind not in (None, "dynamic", "hybrid"):
@@ -92,6 +126,9 @@ class RoutedGenerationMixin(GenerationMixin):
     def _sample(self, input_ids: Tensor, *args: Any, generation_config: GenerationConfig, **kwargs: Any) -> Any:
         """A step that ran ahead of the last token gives no token, so it leaves the trace."""
         trace = kwargs.get("trace") if self._runs_ahead(kwargs, generation_config) else None
+        padding = generation_config._pad_token_tensor  # what a finished row is fed
+        if len(input_ids) > 1 and padding is not None and not 0 <= int(padding) < vocabulary_size(self.base_model):
+            kwargs["bad_padding"] = True
         earlier = 0 if trace is None else len(trace.passes)
         output = super()._sample(input_ids, *args, generation_config=generation_config, **kwargs)
         if trace is not None:
@@ -126,13 +163,14 @@ class RoutedGenerationMixin(GenerationMixin):
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, next_sequence_length: int | None = None, inputs_embeds: Any = None, **kwargs: Any
     ) -> dict[str, Any]:
-        # LongRoPE (Phi-3) changes every angle once the text outgrows the original context, so cached keys go stale.
-        rope, cache = getattr(self.config.text_config, "rope_parameters", None) or {}, kwargs.get("cache")
-        if rope.get("rope_type") == "longrope" and cache is not None and inputs_embeds is None:
-            past, mask = cache.get_seq_length(), kwargs.get("attention_mask")
-            before, after = (n if mask is None else int(mask[:, :n].sum(1).max()) for n in (past, input_ids.shape[1]))
-            has_whole_text = input_ids.shape[1] - past == next_sequence_length
-            if has_whole_text and 0 < before <= rope["original_max_position_embeddings"] < after:
+        cache, columns = kwargs.get("cache"), input_ids.shape[1]
+        if kwargs.pop("bad_padding", False):
+            check_range("A row that is padded with pad_token_id", input_ids[:, -1], vocabulary_size(self.base_model))
+        if original_context(self.config) is not None and cache is not None and inputs_embeds is None:
+            past = cache.get_seq_length()
+            if columns - past == next_sequence_length and goes_stale(
+                self.config, kwargs.get("attention_mask"), past, columns
+            ):
                 cache.reset()
                 next_sequence_length = None
         inputs = super().prepare_inputs_for_generation(

@@ -24,6 +24,7 @@ from .flops import Costs, Unit
 from .generation import RoutedGenerationMixin
 from .int8 import Int8Linear, quantize_decoder
 from .layer_adapter import LayerAdapter
+from .longrope import goes_stale, original_context
 from .losses import IGNORED, insist_on, next_token_labels
 from .modules import call, look_up, project
 from .outputs import MoDCausalLMOutput, MoDModelOutput
@@ -32,6 +33,7 @@ from .prompts import Prompt, fill_static, warn_harness
 from .pushing import PushingMixin
 from .routers import Affine, Route
 from .selection import Decision
+from .token_ids import check_range, guarded, vocabulary_size
 from .trace import Trace
 from .trainers import has_fused_head, with_routing_loss
 from .unrouted import stock_pass
@@ -226,21 +228,32 @@ class MoDModel(MoDPreTrainedModel):
             batch: Batch = NextTokens(shape[0], past, mask, positions, given.device)
         else:
             batch = Batch(shape[0], shape[1], past, mask, positions, given.device)
+            if input_ids is not None:
+                input_ids, embeds = guarded(self, input_ids, decoding=past > 0 and shape[1] == 1)
+            if token_types is not None and self.family.learned_positions:
+                check_range("token_type_ids", token_types, vocabulary_size(self))
+        if goes_stale(self.config, mask, past, past + batch.length):
+            raise MoDError(
+                "With LongRoPE, the cached keys are of no use once the text outgrows "
+                f"{original_context(self.config)} tokens. Pass the whole text again, without the KV cache."
+            )
         batch.ids, batch.embeds, batch.token_types = input_ids, embeds, token_types
         if self.family.learned_positions:
             limit = self.config.text_config.max_position_embeddings
             if past + batch.length > limit and int(batch.positions.max()) >= limit:
                 raise MoDError(f"The text is longer than the {limit} tokens that this model has positions for.")
+            if positions is not None and not batch.generated:
+                check_range("position_ids", batch.positions, limit)
         return batch
 
     def embed(self, batch: Batch, dtype: torch.dtype | None = None) -> Tensor:
         """The residual stream at the first layer, [tokens, width], in `dtype` or the model's. Sets `batch.rotary`."""
         family, backbone = self.family, self.backbone
         dtype = self.backbone_dtype() if dtype is None and self.config.int8 else dtype
-        if batch.ids is None:
-            assert batch.embeds is not None
+        if batch.embeds is not None:
             x = batch.flatten(batch.embeds)
         else:  # padding is not looked up: one long chunk beside many decode steps is mostly padding
+            assert batch.ids is not None
             ids = batch.ids if batch.cells is None else batch.flatten(batch.ids)[None]
             x = look_up(self.get_input_embeddings(), ids, dtype).flatten(0, 1)
         x = x.to(batch.order.device, dtype)
@@ -427,6 +440,7 @@ class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
             targets, count = kwargs.get("shift_labels"), kwargs.get("num_items_in_batch")
             targets = next_token_labels(labels, batch) if targets is None else targets
             targets = targets.masked_fill(batch.column_order[:, batch.past :].to(targets.device) < 0, IGNORED)
+            check_range("labels", targets.masked_fill(targets == IGNORED, 0), logits.shape[-1])
             counted = batch.flatten(targets != IGNORED)
             count = counted.sum().clamp(min=1) if count is None else count
             loss = lm_loss = self.loss_function(logits, None, logits.shape[-1], count, shift_labels=targets)

@@ -11,6 +11,7 @@ from .dynamic_cache import is_static, prepare_cache
 from .engine import ForwardPass, Result
 from .errors import MoDError
 from .outputs import MoDModelOutput
+from .token_ids import guarded
 
 _EXTRAS = "labels", "output_routing", "trace", "output_hidden_states", "output_attentions", "output_router_logits"
 
@@ -67,6 +68,10 @@ def stock_pass(
         cache = prepare_cache(config, cache) if caches else None
     if positions is None and isinstance(mask, Tensor) and mask.ndim == 2:
         positions = _real_positions(mask, cache, ids if embeds is None else embeds)
+    if (ids is None) == (embeds is None):
+        raise MoDError("Pass either input_ids or inputs_embeds.")
+    if ids is not None and not options.get("generated"):
+        ids, embeds = guarded(decoder, ids, decoding=ids.shape[-1] == 1)
     hidden = _hidden(decoder, ids, mask, positions, cache, embeds, options.get("token_type_ids"))
     return MoDModelOutput(last_hidden_state=hidden, cache=cache)
 
@@ -93,7 +98,7 @@ def _hidden(
     if decoder.family.learned_positions:
         options["token_type_ids"] = token_types
     return decoder.backbone(
-        input_ids=ids,
+        input_ids=ids if embeds is None else None,
         attention_mask=mask,
         position_ids=positions,
         cache=cache,

@@ -157,6 +157,29 @@ def test_longrope_switches_between_turns(preset):
     check_greedy(model, ids[0], output.sequences[0], logits[0])
 
 
+@pytest.mark.parametrize("cached", [0, 5])
+def test_longrope_gives_a_chunked_prompt_one_set_of_angles(cached):
+    model, ids = build("phi3-longrope"), tiny.token_ids(1, 2 * tiny.SHORT_CONTEXT + 9)
+    mask = (torch.arange(ids.shape[1]) >= 3).long()[None]
+    options = {"cache": model(ids[:, :cached], mask[:, :cached]).cache} if cached else {}
+    output, logits = record(model, ids, 2, attention_mask=mask, prefill_chunk_size=4, **options)
+    check_greedy(model, ids[0, 3:], output.sequences[0], logits[0])
+
+
+def test_longrope_is_refused_where_the_text_cannot_run_again():
+    model, ids = build("phi3-longrope"), tiny.token_ids(1, tiny.SHORT_CONTEXT - 2)
+    expected = generate(model, ids, 3)[0, -3:]
+    for inputs in (
+        {"inputs_embeds": model.get_input_embeddings()(ids)},
+        {"input_ids": ids, "prompt_lookup_num_tokens": 2},
+    ):
+        assert torch.equal(model.generate(**inputs, max_new_tokens=3, min_new_tokens=3)[0, -3:], expected)
+        with pytest.raises(MoDError, match="at most 3 new tokens"):
+            model.generate(**inputs, max_new_tokens=4)
+    with pytest.raises(MoDError, match="Pass the whole text again"):
+        model(ids[:, :3], cache=model(ids).cache)
+
+
 @each_pair(name=["llama-biased", "gpt2", "mistral"], preset=PRESETS, routed=["target", "draft", "both"])
 def test_assisted_decoding_gives_the_targets_text(name, preset, routed):
     source, ids = tiny.dense(name, dtype=torch.float64), tiny.token_ids(1, 6)
