@@ -1,4 +1,4 @@
-"""The model lowered once, for any engine: views of its weights, and the few facts that tell families apart.
+"""The model lowered once, for any engine: views of its weights, and the metadata that tells families apart.
 
 A plan holds no module and no copy. So a change in place takes effect at once, and `Watch` notices the rest.
 """
@@ -19,7 +19,7 @@ from hf_mod.model.decoder import Decoder
 from hf_mod.model.engine import ForwardPass
 from hf_mod.model.families import Shape
 from hf_mod.model.flops import Unit
-from hf_mod.model.int8 import Int8Linear
+from hf_mod.model.int8 import GROUP, Int8Linear
 from hf_mod.model.layer_adapter import LayerAdapter
 from hf_mod.model.modules import is_stock, plain_weights
 from hf_mod.model.routers import Affine, Bypass, Predictor, Route
@@ -34,10 +34,16 @@ ACTIVATIONS = {
     "FastGELUActivation": "gelu_tanh",
     "ReLU": "relu",
 }
+_RESIZED = "a layer's size differs from the config's"  # kernels trust the sizes, and would read past them
 
 
 class UnsupportedError(Exception):
     """Its text completes "The engine cannot run this: "."""
+
+
+def last_line(error: Exception) -> str:
+    """A compiler's error, short enough for a reason."""
+    return f"{type(error).__name__}: " + str(error).strip().rpartition("\n")[2]
 
 
 class Matrix(NamedTuple):
@@ -57,6 +63,8 @@ class Matrix(NamedTuple):
         return self.weight.dtype == torch.uint8
 
     def split(self, *sizes: int) -> list["Matrix"]:
+        if sum(sizes) != self.outputs:
+            raise UnsupportedError(_RESIZED)
         return [self._replace(first=self.first + sum(sizes[:at]), outputs=size) for at, size in enumerate(sizes)]
 
 
@@ -119,6 +127,19 @@ class Plan:
 
 
 def lower_matrix(module: Any) -> Matrix:
+    matrix = _matrix(module)
+    weight, bias, _, outputs = matrix
+    rows, inner = (-(-outputs // GROUP), (GROUP + 8,)) if matrix.is_int8 else (outputs, ())
+    if (
+        weight.ndim < 2
+        or weight.shape != (rows, matrix.inputs, *inner)
+        or (bias is not None and bias.shape != (outputs,))
+    ):
+        raise UnsupportedError(_RESIZED)
+    return matrix
+
+
+def _matrix(module: Any) -> Matrix:
     intercepted = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     if type(module) is Int8Linear and not intercepted and module.packed.is_contiguous():
         return Matrix(module.packed.detach(), None if module.bias is None else module.bias.detach(), 0, module.outputs)
@@ -131,16 +152,20 @@ def lower_matrix(module: Any) -> Matrix:
     return Matrix(weight.detach(), None if bias is None else bias.detach(), 0, len(weight))
 
 
-def _norm(module: Any) -> Norm:
-    if not is_stock(module) or not type(module).__name__.endswith("Norm"):
-        raise UnsupportedError(f"a {type(module).__name__} is not the family's own norm")
+def _norm(layer: LayerAdapter, module: Any) -> Norm:
+    name = type(module).__name__
+    kind = "layer" if type(module) is nn.LayerNorm else "rms_plus_one" if name.startswith("Gemma") else "rms"
+    if not is_stock(module) or not (kind == "layer" or name.endswith("RMSNorm")) or kind != layer.family.norm:
+        raise UnsupportedError(f"a {name} is not the family's own norm")
+    if module.weight is None or getattr(module, "variance_epsilon", getattr(module, "eps", None)) != layer.epsilon:
+        raise UnsupportedError("a norm has no weight, or an epsilon that differs from the config's")
     bias = getattr(module, "bias", None)
     return Norm(module.weight.detach(), None if bias is None else bias.detach())
 
 
 def _after(layer: LayerAdapter, path: str | None) -> Norm | None:
     module = None if path is None else attrgetter(path)(layer.module)
-    return None if module is None or type(module) is nn.Dropout else _norm(module)
+    return None if module is None or type(module) is nn.Dropout else _norm(layer, module)
 
 
 def _attention(layer: LayerAdapter) -> Attention:
@@ -151,13 +176,13 @@ def _attention(layer: LayerAdapter) -> Attention:
     if len(qkv) == 1:
         qkv = qkv[0].split(*(heads * shape.head_dim for heads in (shape.heads, shape.kv_heads, shape.kv_heads)))
     return Attention(
-        norm=_norm(getattr(layer.module, family.attention_norm)),
+        norm=_norm(layer, getattr(layer.module, family.attention_norm)),
         query=qkv[0],
         key=qkv[1],
         value=qkv[2],
         output=lower_matrix(getattr(module, family.output)),
-        query_norm=_norm(module.q_norm) if family.qk_norm else None,
-        key_norm=_norm(module.k_norm) if family.qk_norm else None,
+        query_norm=_norm(layer, module.q_norm) if family.qk_norm else None,
+        key_norm=_norm(layer, module.k_norm) if family.qk_norm else None,
         after=_after(layer, family.after_attention),
         rotates=layer.rotates,
         rotary_kind=layer.rotary_kind,
@@ -178,7 +203,7 @@ def _mlp(layer: LayerAdapter) -> Mlp:
     if family.gated and len(inner) == 1:
         inner = inner[0].split(*[inner[0].outputs // 2] * 2)
     return Mlp(
-        norm=_norm(getattr(layer.module, family.mlp_norm)),
+        norm=_norm(layer, getattr(layer.module, family.mlp_norm)),
         gate=inner[0],
         up=inner[1] if family.gated else None,
         down=lower_matrix(getattr(module, family.mlp_out)),
@@ -221,7 +246,7 @@ def _fits(shape: Shape, attention: Attention, mlp: Mlp) -> bool:
 
 def _routing_fits(width: int, routing: Routing) -> bool:
     pairs = [(pair, outputs) for pair, outputs in ((routing.predictor, 1), (routing.bypass, width)) if pair]
-    return routing.router.inputs == width and all(
+    return (routing.router.outputs, routing.router.inputs) == (1, width) and all(
         first.inputs == width >= first.outputs == second.inputs and second.outputs == outputs
         for (first, second), outputs in pairs
     )
@@ -237,7 +262,7 @@ def _lower(decoder: Decoder) -> Plan:
         for routes in (decoder.routes, decoder.prompt_routes)
     )
     routings = [*routing.values(), *prompt_routing.values()]
-    final_norm = _norm(getattr(decoder.backbone, decoder.family.final_norm))
+    final_norm = _norm(layers[0], getattr(decoder.backbone, decoder.family.final_norm))
     dtype, device = final_norm.weight.dtype, final_norm.weight.device
     tensors = _tensors([attention, mlp, routings, final_norm])
     if any(type(tensor) is not Tensor or tensor.device != device or tensor.is_meta for tensor in tensors):
@@ -245,8 +270,8 @@ def _lower(decoder: Decoder) -> Plan:
     if any(tensor.ndim == 1 and (tensor.dtype not in FLOATS or not tensor.is_contiguous()) for tensor in tensors):
         raise UnsupportedError("a norm or a bias is not a dense float32, bfloat16 or float16 vector")
     fits = [*map(partial(_fits, shape), attention, mlp), *map(partial(_routing_fits, shape.width), routings)]
-    if not all(fits) or final_norm.weight.shape != (shape.width,):  # kernels trust the sizes, and would read past them
-        raise UnsupportedError("a layer's size differs from the config's")
+    if not all(fits) or final_norm.weight.shape != (shape.width,):
+        raise UnsupportedError(_RESIZED)
     norm, epsilon = decoder.family.norm, layers[0].epsilon
     return Plan(shape, attention, mlp, routing, prompt_routing, final_norm, norm, epsilon, dtype, device)
 
@@ -276,7 +301,7 @@ def interception(device: torch.device) -> str | None:
 
 
 def plan_for(decoder: Decoder, forward: ForwardPass, device_type: str) -> Plan | str:
-    """The decoder's plan as it is now, or why no engine for this kind of device can take the request."""
+    """The decoder's plan as it is now, or why no engine for this kind of device can take the pass."""
     device = forward.batch.order.device
     if device.type != device_type:
         return f"the input is on {device}"
@@ -293,7 +318,7 @@ def plan_for(decoder: Decoder, forward: ForwardPass, device_type: str) -> Plan |
     with _planning:
         watch, plan = _plans.get(backbone, (None, ""))
         if watch is None or watch.changed(roots, closely):
-            watch, plan = Watch(roots, with_dropout=roots[0]), ""
+            watch, plan = Watch(roots, roots[0], (vars(backbone.config), family.epsilon)), ""
             _plans[backbone] = watch, plan
         if reason := watch.interception():
             return reason

@@ -1,38 +1,57 @@
 """Noticing, quickly enough for every decode step, that modules are no longer as they were."""
 
 from itertools import repeat
-from operator import contains, is_
+from operator import attrgetter, contains, is_
 from typing import Any
 
 from torch import Tensor, nn
 
+from hf_mod.model.routers import Affine
+
+_nbytes = attrgetter("nbytes")
+
 
 class Watch:
-    """Whether a module under `roots` has been replaced, hooked, moved or set to train since this was made.
+    """Whether a module under `roots` has been replaced, hooked or set to train since this was made, whether one of its
+    attributes has been set, and whether a tensor has been moved, resized or cast.
 
-    A weight that changes in place does not count: views of it stay true.
+    A weight that changes in place does not count: views of it stay true. `also` is a dictionary and a key to watch.
     """
 
-    def __init__(self, roots: list[nn.Module], with_dropout: nn.Module) -> None:
+    def __init__(self, roots: list[nn.Module], with_dropout: nn.Module, also: tuple[dict[str, Any], str]) -> None:
         self._roots = roots
         modules = [module for root in roots for module in root.modules()]
         self._attributes = [vars(module) for module in modules]
         self._noisy = [vars(module) for module in with_dropout.modules()]
         self._hooks = [hooks for m in modules for hooks in (m._forward_hooks, m._forward_pre_hooks)]
-        slots = [(held, name) for m in modules for held in (m._modules, m._parameters, m._buffers) for name in held]
-        self._holders, self._names = [held for held, _ in slots], [name for _, name in slots]
-        self._contents = [held[name] for held, name in slots]
+        self._children = [module._modules for module in modules if module._modules]
+        self._children_then = list(map(dict, self._children))
+        # A float projection is its tensors alone: its attributes only describe them.
+        self._configured = [vars(module) for module in modules if not isinstance(module, (nn.Linear, Affine))]
+        slots = [(held, name) for m in modules for held in (m._parameters, m._buffers) for name in held]
+        slots += [(held, name) for held in self._configured for name in held if name[0] != "_" and name != "training"]
+        self._holders, self._names = zip(*slots, also, strict=True)
+        self._contents = list(map(dict.get, self._holders, self._names))
         self._tensors: list[Any] = [tensor for tensor in self._contents if type(tensor) in (Tensor, nn.Parameter)]
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
-        self._strides = list(map(Tensor.stride, self._tensors))
+        self._matrices = [tensor for tensor in self._tensors if tensor.ndim > 1]
+        self._layout_then = self._layout()
+
+    def _layout(self) -> list[list[Any]]:
+        """Slicing a tensor keeps its address and strides, but not its bytes. They are quicker to read than a shape."""
+        return [
+            list(map(len, self._configured)),
+            list(map(Tensor.data_ptr, self._tensors)),
+            list(map(_nbytes, self._tensors)),
+            list(map(Tensor.stride, self._matrices)),
+        ]
 
     def changed(self, roots: list[nn.Module], closely: bool) -> bool:
         if not all(map(is_, roots, self._roots)):
             return True
         return closely and not (
-            all(map(is_, map(dict.get, self._holders, self._names), self._contents))  # type: ignore[arg-type]
-            and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
-            and list(map(Tensor.stride, self._tensors)) == self._strides
+            self._children == self._children_then
+            and all(map(is_, map(dict.get, self._holders, self._names), self._contents))
+            and self._layout() == self._layout_then
         )
 
     def interception(self) -> str | None:

@@ -53,6 +53,13 @@ def doubled(module, inputs, output):
     return 2 * output
 
 
+def prune(layer, route):
+    """Slices keep a weight's address and strides."""
+    mlp = layer.mlp
+    mlp.gate_proj.weight.data, mlp.up_proj.weight.data = mlp.gate_proj.weight[:24], mlp.up_proj.weight[:24]
+    mlp.down_proj.weight.data = mlp.down_proj.weight[:, :24]
+
+
 # Each change, and words of the reason for the PyTorch reference. None if the engine goes on.
 CHANGES = {
     "hook on a projection": (lambda layer, route: layer.mlp.up_proj.register_forward_hook(doubled), "hook"),
@@ -60,6 +67,12 @@ CHANGES = {
     "replaced forward": (lambda layer, route: setattr(layer.mlp, "forward", torch.tanh), "forward"),
     "replaced module": (lambda layer, route: setattr(layer, "mlp", torch.nn.Linear(32, 32).eval()), "own MLP"),
     "other activation": (lambda layer, route: setattr(layer.mlp, "act_fn", torch.nn.Tanh().eval()), "Tanh"),
+    "pruned": (prune, "size differs"),
+    "other norm": (lambda layer, route: setattr(layer, "input_layernorm", torch.nn.LayerNorm(32).eval()), "own norm"),
+    "attention scale": (lambda layer, route: setattr(layer.self_attn, "scaling", 2.0), None),
+    "new attribute": (lambda layer, route: setattr(layer.self_attn, "use_rope", False), None),
+    "config's epsilon": (lambda layer, route: setattr(layer.self_attn.config, "rms_norm_eps", 1.0), "epsilon"),
+    "no bypass": (lambda layer, route: setattr(route, "bypass", None), None),
     "new storage": (lambda layer, route: setattr(layer.mlp.up_proj.weight, "data", -layer.mlp.up_proj.weight), None),
     "new layer": (lambda layer, route: setattr(layer.mlp, "up_proj", torch.nn.Linear(32, 48).eval()), None),
     "transposed in place": (lambda layer, route: layer.self_attn.o_proj.weight.t_(), None),
@@ -112,9 +125,22 @@ def test_it_stands_aside_for_what_only_pytorch_honours(context, reason):
     assert reason in trace.fallback
 
 
-def test_a_layer_of_another_size_is_never_read():
+def test_a_norm_with_an_epsilon_of_its_own_is_left_to_the_reference():
     model = tiny.routed()
-    model.model.backbone.layers[0].mlp.down_proj = torch.nn.Linear(48, 8).eval()
+    run(model)
+    model.model.backbone.norm.variance_epsilon = 1.0
+    assert "epsilon" in run(model)[1].fallback
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [("llama", "mlp.down_proj.weight"), ("llama-biased", "mlp.up_proj.bias"), ("phi3", "self_attn.qkv_proj.weight")],
+)
+def test_a_tensor_of_another_size_is_never_read(name, tensor):
+    model = tiny.routed(name)
+    model(IDS, engine="cpu")
+    parameter = model.model.backbone.layers[0].get_parameter(tensor)
+    parameter.data = parameter[:8]
     with pytest.raises(MoDError, match="size differs"):
         model(IDS, engine="cpu")
 
@@ -205,7 +231,7 @@ def test_any_number_of_threads_gives_the_same_bits(openmp, monkeypatch):
     for count in (2, 5):
         with threads(count):
             assert torch.equal(run(model, ids, unrounded_logits=True)[0], expected)
-            assert launch.launch.team["joined"] == count
+            assert launch.launch.pool["joined"] == count
 
 
 def test_several_python_threads_share_a_model():

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 from torch import Tensor
 
+from hf_mod.engines.cpu.compiler import compiled
 from hf_mod.engines.cpu.kernels import bandwidth, records
-from hf_mod.engines.cpu.kernels.native import compiled
 from hf_mod.engines.cpu.launch import launch
 from hf_mod.engines.cpu.tables import filled
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_mod.engines.cpu.compiler import compiled
 from hf_mod.engines.cpu.kernels import gemm, records, units
-from hf_mod.engines.cpu.kernels.native import compiled
 from hf_mod.engines.cpu.launch import launch
 from hf_mod.engines.cpu.tables import Tables, filled, matrix_record
 from hf_mod.engines.plan import Matrix, Plan
@@ -26,8 +26,6 @@ CPU = torch.device("cpu")
 
 class _Pass:
     def __init__(self, decoder: Decoder, plan: Plan, forward: ForwardPass) -> None:
-        if "cpu" not in plan.derived:
-            plan.derived["cpu"] = Tables(plan)
         self.plan, self.forward, self.config = plan, forward, decoder.config
         self.tables: Tables = plan.derived["cpu"]
         self.batch = batch = forward.batch

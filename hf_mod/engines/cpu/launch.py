@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hf_mod.engines.cpu.kernels.native import compiled
+from hf_mod.engines.cpu.compiler import compiled
 from hf_mod.engines.cpu.kernels.records import JOB, LINE, MOST_JOBS, THREAD_POOL
 from hf_mod.engines.cpu.kernels.thread_pool import join
 from hf_mod.engines.cpu.process import IMPORTED_BY
@@ -43,7 +43,6 @@ class _Launcher(threading.local):
         self.threads = self.scratch_floats = self.process = 0
 
     def _prepare(self, threads: int, scratch_floats: int) -> None:
-        self.threads, self.scratch_floats, self.process = threads, scratch_floats, os.getpid()
         self.join = compiled(join)
         self.executor: ThreadPoolExecutor | None = None
         self.pool, self.jobs = np.zeros(1, THREAD_POOL), np.zeros(MOST_JOBS, JOB)
@@ -55,6 +54,7 @@ class _Launcher(threading.local):
         for name, value in fields.items():
             self.blank[name] = value
         self.address = self.pool.ctypes.data
+        self.threads, self.scratch_floats, self.process = threads, scratch_floats, os.getpid()  # once all is ready
 
     def __call__(self, lead: int, argument: int, scratch_floats: int) -> None:
         """Run `lead(pool, argument)`, with so much scratch memory for each thread."""

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_mod.engines.cpu.compiler import compiled
 from hf_mod.engines.cpu.kernels import attention, gemm, records, stream, units
-from hf_mod.engines.cpu.kernels.native import compiled
 from hf_mod.engines.plan import Attention, Matrix, Mlp, Norm, Plan, Routing
 
 FORMS = {

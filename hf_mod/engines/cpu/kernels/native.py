@@ -1,24 +1,17 @@
-"""What Numba lacks for code that works on raw memory, and how such code is compiled and cached."""
+"""What Numba lacks for code that works on raw memory."""
 
-import hashlib
-import threading
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
-from types import FunctionType
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba import extending, types
-from numba.core import cgutils, event
+from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import register_jitable
 
 from hf_mod.engines.cpu.kernels import records
-from hf_mod.model import budget_controller
-from hf_mod.terminal.progress import note
 
 TRIPLE, _, FEATURES = cpu_target.target_context.codegen().magic_tuple()
 I32, I64, FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
@@ -31,10 +24,10 @@ STORED_AS = {
 }
 
 # Sums may be reordered, which vectorises them. NaN and infinity keep their meaning.
-_OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy", "_nrt": False}
+OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy", "_nrt": False}
 # Unlike `njit`, this compiles a function once, and not again for each constant that it is called with.
-jit: Any = register_jitable(**_OPTIONS, no_cfunc_wrapper=True)
-inlined: Any = register_jitable(**_OPTIONS, no_cfunc_wrapper=True, forceinline=True)
+jit: Any = register_jitable(**OPTIONS, no_cfunc_wrapper=True)
+inlined: Any = register_jitable(**OPTIONS, no_cfunc_wrapper=True, forceinline=True)
 # Numba's own annotation keeps the decorated function's signature. But callers pass values and no typing context.
 intrinsic: Callable[..., Callable[..., Any]] = extending.intrinsic
 
@@ -144,46 +137,3 @@ def pause(typing: Any) -> Any:
 def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
-
-
-class _Announcer(event.Listener):
-    """Numba reports a compilation only when the cache has failed it."""
-
-    said = False
-
-    def on_start(self, _: Any) -> None:
-        if not self.said:
-            self.said = True
-            note("Compiling the CPU engine for this processor. It takes up to a minute, once: the result is cached.")
-
-    def on_end(self, _: Any) -> None:
-        pass
-
-
-_announcer, _compiling = _Announcer(), threading.Lock()
-
-
-@cache
-def _source_digest() -> str:
-    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(budget_controller.__file__)]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
-
-
-@cache
-def _compiled(function: Callable[..., None], form: int | None) -> Any:
-    # Numba would notice a change in the function's own file only. The cache is named for all the files that it uses.
-    named = FunctionType(function.__code__, function.__globals__, function.__name__)
-    named.__qualname__ = f"{function.__name__}_{_source_digest()}"
-    first = types.int64 if form is None else types.CPointer(STORED_AS[form])
-    signature = types.void(first, *[types.int64] * (function.__code__.co_argcount - 1))
-    with event.install_listener("numba:compile", _announcer):
-        try:
-            return numba.cfunc(signature, cache=True, **_OPTIONS)(named)
-        except (RuntimeError, OSError):  # neither the package's folder nor the user's cache can be written
-            return numba.cfunc(signature, **_OPTIONS)(named)
-
-
-def compiled(function: Callable[..., None], form: int | None = None) -> int:
-    """The address of a function of integers in machine code. With `form`, its first argument has that pointer type."""
-    with _compiling:
-        return _compiled(function, form).address
