@@ -18,7 +18,7 @@ from .selection import Decision
 class Work(NamedTuple):
     """The tokens, [tokens], for which an engine computed each part of a routed unit, whether or not it was used."""
 
-    products: Tensor
+    matmuls: Tensor
     attention: Tensor
     bypass: Tensor
 
@@ -90,10 +90,10 @@ def _keys_seen(batch: Batch, window: int | None, stored: Tensor) -> Tensor:
 
 def _discarded(costs: Costs, unit: Unit, runs: Tensor, work: Work, in_sight: Tensor) -> Tensor:
     """[tokens]: the FLOPs of what was computed for a routed unit and then not selected."""
-    products, attention, bypass = (part.to(runs) for part in work)
+    matmuls, attention, bypass = (part.to(runs) for part in work)
     own = costs.projections(unit, 1) - costs.projections(unit, 0) + costs.bypass
     keys = (attention - runs) * in_sight if unit.attends else 0
-    return (products - runs) * own + (bypass - (1 - runs)) * costs.bypass + keys * costs.per_key
+    return (matmuls - runs) * own + (bypass - (1 - runs)) * costs.bypass + keys * costs.per_key
 
 
 def make_report(

@@ -18,14 +18,14 @@ from hf_mod.model import engine_registry
 class Interpreted(CudaEngine):
     device_type = "cpu"
 
-    def __init__(self, trials):
-        self.trials = trials
+    def __init__(self, self_checks):
+        self.self_checks = self_checks
 
     def unavailable(self, device):
         return None
 
-    def verdict(self, decoder, plan, request):
-        return super().verdict(decoder, plan, request) if self.trials else Verdict()
+    def verdict(self, decoder, plan, forward):
+        return super().verdict(decoder, plan, forward) if self.self_checks else Verdict()
 
 
 @cache
@@ -51,8 +51,8 @@ def _language():
 
 
 @contextmanager
-def interpreted(trials=False):
-    """Makes it the only engine. Without `trials` it does not check itself first."""
+def interpreted(self_checks=False):
+    """Makes it the only engine. Without `self_checks` it does not check itself first."""
     from triton.runtime.interpreter import GridExecutor, interpreter_builder
     from triton.runtime.jit import JITFunction
 
@@ -71,6 +71,6 @@ def interpreted(trials=False):
         mock.patch("hf_mod.engines.cuda.step_attention.PROGRAMS", 4),  # it runs them one by one
         mock.patch.object(JITFunction, "run", launch),
         mock.patch.object(JITFunction, "__call__", call),
-        mock.patch.dict(engine_registry._registered, {"cuda": Interpreted(trials)}, clear=True),
+        mock.patch.dict(engine_registry._registered, {"cuda": Interpreted(self_checks)}, clear=True),
     ):
         yield

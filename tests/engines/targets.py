@@ -19,7 +19,7 @@ _CUDA_LACKS = frozenset({"experts", "int8", "hold_budget", "dropped K/V", "predi
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 GPU = pytest.param(Target("cuda", "cuda", lacks=_CUDA_LACKS), id="gpu", marks=[needs_triton, needs_gpu])
-# The interpreter's products in bfloat16 are wrong. conftest.py turns it on.
+# The interpreter's matmuls in bfloat16 are wrong. conftest.py turns it on.
 INTERPRETER = pytest.param(
     Target("cuda", "cpu", (torch.float32, torch.float16), lacks=_CUDA_LACKS), id="interpreter", marks=needs_triton
 )

@@ -23,7 +23,7 @@ DENSE = [name for name in tiny.BACKBONES if name not in tiny.MIXTURES]
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 PADDED = mask_of("xxxxxxxxxxxxxx", ".........xxxxx", "..xxx...xxxxxx")
 PIECES = 7, 1, 3, 1, 1, 1  # a prompt, steps, and the few tokens of an assisted step
-# The first fills no vector and no tile. The second has whole tiles, remainders, and several tasks in each product.
+# The first fills no vector and no tile. The second has whole tiles, remainders, and several tasks in each matmul.
 SIZES = {
     "odd": {"hidden_size": 30, "num_attention_heads": 3, "num_key_value_heads": 1, "intermediate_size": 37},
     "wide": {"hidden_size": 192, "num_attention_heads": 3, "num_key_value_heads": 1, "intermediate_size": 1100},
@@ -273,7 +273,7 @@ def test_generate(target, preset, options):
 
 
 @pytest.mark.parametrize("preset", ["retrofit", "paper"])
-def test_a_cache_passes_between_it_and_the_plain_path(target, preset):
+def test_a_cache_passes_between_it_and_the_reference(target, preset):
     model, ids = tiny.routed(preset=preset, dtype=torch.float16), tiny.token_ids(3, 14)
     if (exact := prepared(target, model)) is None:
         return

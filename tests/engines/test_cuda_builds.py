@@ -31,10 +31,10 @@ def run_every_kind_of_pass(hopper):
         plan = plans._lower(decoder)
     batch = decoder.batch(torch.zeros(1, 1000, dtype=torch.long, device="meta"))
     settings, x = dict.fromkeys(plan.routing, Setting(0.5, 0.0)), decoder.embed(batch)
-    request = ForwardPass(batch, decoder.units(settings), settings, prompt=Prompt(batch.order < 984, settings, 0.5))
+    forward = ForwardPass(batch, decoder.units(settings), settings, prompt=Prompt(batch.order < 984, settings, 0.5))
     with mock.patch.object(sorting.Sorted, "count", 500):
         for gathers in (True, False):
-            prefill.Prefill(plan, request, x, "none", gathers).run()
+            prefill.Prefill(plan, forward, x, "none", gathers).run()
     for rows in (1, 2, 8, 32, 64):
         with mock.patch.object(step, "can_overlap", return_value=hopper):
             one = step.Step(plan, rows, True, "none")

@@ -97,11 +97,11 @@ def test_a_step_of_generate_reads_nothing_on_the_host(target, mask):
 @pytest.mark.parametrize(("length", "counts"), [(9, 0), (20, 2)])
 def test_a_prompt_reads_at_most_one_count_for_each_unit(target, length, counts):
     model, ids = build(target), tokens(target, 1, length)
-    model(ids)  # with any trial
+    model(ids)  # with any self-check
     with HostReads() as reads:
         model(ids)
     assert [name for name in reads.seen if name != "tolist"] == ["__int__"] * counts
-    assert reads.seen.count("tolist") == 2  # the budget's table, once for the pass
+    assert reads.seen.count("tolist") == 3  # once for the pass: the range of the ids, and the budget's table
 
 
 @everywhere
@@ -194,7 +194,7 @@ def test_one_unit_by_itself(target):
 def test_auto_falls_back_and_says_why(target, monkeypatch):
     from hf_mod.engines.cuda.prefill import Prefill
 
-    monkeypatch.setattr(engine_registry._registered["cuda"], "trials", True, raising=False)
+    monkeypatch.setattr(engine_registry._registered["cuda"], "self_checks", True, raising=False)
     monkeypatch.setattr(check, "TIMINGS", 1)
     monkeypatch.setattr(check, "LENGTH", 16)
     ids, run = tokens(target, 1, 4), Prefill.run

@@ -1,4 +1,4 @@
-"""The engine's trial against the PyTorch reference, on the user's own model and device."""
+"""The engine's self-check against the PyTorch reference, on the user's own model and device."""
 
 import time
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from hf_mod.model.flops import Unit
 
 # Of the last hidden states and of the scores, relative to their size.
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
-LENGTH = 200  # tokens in a row of a trial: more than a tile of queries or keys, and no multiple of one
+LENGTH = 200  # tokens in a row of a check: more than a tile of queries or keys, and no multiple of one
 TIMINGS = 3
 
 Run = Callable[[ForwardPass], Result]
@@ -26,7 +26,7 @@ class Verdict(NamedTuple):
     slow: str | None = None  # why "auto" does not take it
 
 
-class Trial:
+class SelfCheck:
     """A pass over random tokens that is routed as `like` is: a prefill, or a decode `step` after one."""
 
     def __init__(self, decoder: Decoder, like: ForwardPass, rows: int, step: bool) -> None:
@@ -40,13 +40,13 @@ class Trial:
             self.ids = ids[:, -1:]
 
     def verdict(self, run: Run) -> Verdict:
-        def plain(forward: ForwardPass) -> Result:
+        def reference(forward: ForwardPass) -> Result:
             return REFERENCE.run(self.decoder, forward)
 
         self._once(run)  # compiles and captures, so that what is compared is what will run
         ours = self._once(run)[0]
         decisions = ours.decisions()
-        theirs = self._once(plain, {unit: decision.keep for unit, decision in decisions.items()} or None)[0]
+        theirs = self._once(reference, {unit: decision.keep for unit, decision in decisions.items()} or None)[0]
         errors = [_error(ours.hidden, theirs.hidden)]
         if decisions:
             own_margins, margins = (
@@ -56,7 +56,7 @@ class Trial:
         for error in errors:
             if not error <= TOLERANCE[ours.hidden.dtype]:
                 return Verdict(wrong=f"on this device its results differ from the PyTorch reference's by {error:.1%}")
-        own, other = (min(self._once(engine)[1] for _ in range(TIMINGS)) for engine in (run, plain))
+        own, other = (min(self._once(engine)[1] for _ in range(TIMINGS)) for engine in (run, reference))
         if own < other:
             return Verdict()
         return Verdict(

@@ -1,4 +1,4 @@
-"""Which requests the CUDA engine takes, and which of its passes runs them. Triton is imported only when one does."""
+"""Which forward passes the CUDA engine takes, and whether as a prefill or a decode step. Triton is imported late."""
 
 import threading
 from contextlib import nullcontext
@@ -10,21 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from hf_mod.engines import plan as plans
-from hf_mod.engines.cuda.check import Trial, Verdict
+from hf_mod.engines.cuda.check import SelfCheck, Verdict
 from hf_mod.engines.plan import Plan
 from hf_mod.model.decoder import Decoder
 from hf_mod.model.engine import ForwardPass, Result
 
-LEAST_TRITON = 3, 6
-FEWEST_GATHERED = 256  # tokens. Fewer take as long as reading the weights does, so leaving some out saves nothing.
+MIN_TRITON = 3, 6
+MIN_GATHERED = 256  # tokens. Fewer take as long as reading the weights does, so leaving some out saves nothing.
 HOST_SECONDS = 6e-4  # to launch a layer that gathers
 TENSOR_FLOPS = {(8, 0): 2e12, (9, 0): 4.5e12, (10, 0): 9e12}  # roughly, of one multiprocessor, by compute capability
-MOST_ROWS = 256  # of a captured step
-MOST_GRAPHS = 8
-MOST_WIDTH, MOST_HEAD_DIM = 16384, 256  # one program holds a token's whole vector
+MAX_ROWS = 256  # of a captured step
+MAX_GRAPHS = 8
+MAX_WIDTH, MAX_HEAD_DIM = 16384, 256  # one program holds a token's whole vector
 
 
-class Kind(NamedTuple):
+class PassKind(NamedTuple):
     """What settles which kernels a pass launches."""
 
     routed: bool
@@ -37,10 +37,10 @@ class Kind(NamedTuple):
 class _Derived:
     """What the engine keeps for one plan."""
 
-    unfit: str | None
+    unsupported: str | None
     lock: threading.RLock = field(default_factory=threading.RLock)
     steps: dict[tuple[int, bool, str], Any] = field(default_factory=dict)  # the most recently used is last
-    verdicts: dict[Kind, Verdict] = field(default_factory=dict)
+    verdicts: dict[PassKind, Verdict] = field(default_factory=dict)
 
 
 class CudaEngine:
@@ -51,7 +51,11 @@ class CudaEngine:
         plan = plans.plan_for(decoder, forward, str(self.device_type))
         if isinstance(plan, str):
             return plan
-        if reason := _lacks(decoder.config, forward) or self.unavailable(plan.device) or _derived(plan).unfit:
+        if (
+            reason := _unsupported_pass(decoder.config, forward)
+            or self.unavailable(plan.device)
+            or _derived(plan).unsupported
+        ):
             return reason
         verdict = self.verdict(decoder, plan, forward)
         return verdict.wrong or (None if named else verdict.slow)
@@ -62,25 +66,24 @@ class CudaEngine:
         return _unavailable(device)
 
     def verdict(self, decoder: Decoder, plan: Plan, forward: ForwardPass) -> Verdict:
-        """Each kind of pass has its own kernels, and so its own trial."""
+        """Each kind of pass has its own kernels, and so its own self-check."""
         derived, kind = _derived(plan), _kind(decoder, plan, forward)
         with derived.lock:
             if kind not in derived.verdicts:
                 try:
-                    trial = Trial(decoder, forward, forward.batch.rows if kind.rows else 2, step=bool(kind.rows))
-                    derived.verdicts[kind] = trial.verdict(partial(self._run, decoder, plan, kind))
+                    check = SelfCheck(decoder, forward, forward.batch.rows if kind.rows else 2, step=bool(kind.rows))
+                    derived.verdicts[kind] = check.verdict(partial(self._run, decoder, plan, kind))
                 except torch.OutOfMemoryError:
-                    return Verdict(wrong="there was no memory for its trial against the PyTorch reference")
+                    return Verdict(wrong="there was no memory for its check against the PyTorch reference")
                 except Exception as error:  # Triton needs a C compiler, a driver and enough shared memory
-                    said = str(error).strip().rpartition("\n")[2]
-                    derived.verdicts[kind] = Verdict(wrong=f"it failed on this device ({type(error).__name__}: {said})")
+                    derived.verdicts[kind] = Verdict(wrong=f"it failed on this device ({plans.last_line(error)})")
             return derived.verdicts[kind]
 
     def run(self, decoder: Decoder, forward: ForwardPass) -> Result:
         plan = plans.checked_plan(decoder)
         return self._run(decoder, plan, _kind(decoder, plan, forward), forward)
 
-    def _run(self, decoder: Decoder, plan: Plan, kind: Kind, forward: ForwardPass) -> Result:
+    def _run(self, decoder: Decoder, plan: Plan, kind: PassKind, forward: ForwardPass) -> Result:
         from hf_mod.engines.cuda.prefill import Prefill
         from hf_mod.engines.cuda.step import Step
 
@@ -96,7 +99,7 @@ class CudaEngine:
                     step = Step(replace(plan, derived={}), *key)  # no cycle, so the weights are freed with the plan
             result = step.run(forward, x)
             derived.steps[key] = step
-            if len(derived.steps) > MOST_GRAPHS:
+            if len(derived.steps) > MAX_GRAPHS:
                 del derived.steps[next(iter(derived.steps))]
             return result
 
@@ -108,12 +111,12 @@ class CudaEngine:
         plans.forget(decoder)
 
 
-def _kind(decoder: Decoder, plan: Plan, forward: ForwardPass) -> Kind:
+def _kind(decoder: Decoder, plan: Plan, forward: ForwardPass) -> PassKind:
     batch, routed, prompted = forward.batch, bool(forward.settings), forward.prompt is not None
-    is_step = batch.length == 1 and batch.past and batch.is_rectangular and batch.rows <= MOST_ROWS
+    is_step = batch.length == 1 and batch.past and batch.is_rectangular and batch.rows <= MAX_ROWS
     if is_step and not prompted and forward.replay is None:
-        return Kind(routed, rows=1 << (batch.rows - 1).bit_length())
-    return Kind(routed, prompted, (routed or prompted) and len(batch.order) >= gathers_from(decoder, plan))
+        return PassKind(routed, rows=1 << (batch.rows - 1).bit_length())
+    return PassKind(routed, prompted, (routed or prompted) and len(batch.order) >= gathers_from(decoder, plan))
 
 
 def gathers_from(decoder: Decoder, plan: Plan) -> float:
@@ -121,10 +124,10 @@ def gathers_from(decoder: Decoder, plan: Plan) -> float:
     device = torch.cuda.get_device_properties(plan.device)
     each = 0.4e12 if plan.dtype == torch.float32 else TENSOR_FLOPS.get((device.major, device.minor), 1e12)
     layer = decoder.costs.dense / len(plan.attention)
-    return max(FEWEST_GATHERED, HOST_SECONDS * each * device.multi_processor_count / layer)
+    return max(MIN_GATHERED, HOST_SECONDS * each * device.multi_processor_count / layer)
 
 
-def _lacks(config: Any, forward: ForwardPass) -> str | None:
+def _unsupported_pass(config: Any, forward: ForwardPass) -> str | None:
     if not len(forward.batch.order):
         return "the input is all padding"
     if forward.thresholds is not None:
@@ -150,21 +153,23 @@ def _unavailable(device: torch.device) -> str | None:
         import triton
     except ImportError:
         return "Triton is not installed"
-    if tuple(map(int, triton.__version__.split(".")[:2])) < LEAST_TRITON:
-        return f"it needs Triton {'.'.join(map(str, LEAST_TRITON))} or later, not {triton.__version__}"
+    if tuple(map(int, triton.__version__.split(".")[:2])) < MIN_TRITON:
+        return f"it needs Triton {'.'.join(map(str, MIN_TRITON))} or later, not {triton.__version__}"
     return None
 
 
 def _derived(plan: Plan) -> _Derived:
-    return plan.derived.get(CudaEngine.name) or plan.derived.setdefault(CudaEngine.name, _Derived(_unfit(plan)))
+    return plan.derived.get(CudaEngine.name) or plan.derived.setdefault(
+        CudaEngine.name, _Derived(_unsupported_model(plan))
+    )
 
 
-def _unfit(plan: Plan) -> str | None:
+def _unsupported_model(plan: Plan) -> str | None:
     matrices = [each for part in (*plan.attention, *plan.mlp) for each in part if isinstance(each, plans.Matrix)]
     if any(matrix.is_int8 for matrix in matrices):
         return "it has no kernels for int8 weights"
     if any(tensor is not None and tensor.dtype != plan.dtype for matrix in matrices for tensor in matrix[:2]):
         return "the backbone's weights are not all of one dtype"
-    if plan.shape.width > MOST_WIDTH or plan.shape.head_dim > MOST_HEAD_DIM:
-        return f"it takes widths up to {MOST_WIDTH}, and heads up to {MOST_HEAD_DIM}"
+    if plan.shape.width > MAX_WIDTH or plan.shape.head_dim > MAX_HEAD_DIM:
+        return f"it takes widths up to {MAX_WIDTH}, and heads up to {MAX_HEAD_DIM}"
     return None

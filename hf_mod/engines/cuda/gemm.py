@@ -1,4 +1,6 @@
-"""Products of many tokens: cuBLAS for the backbone, and a kernel for the bypass, whose weights are in float32."""
+"""Matmuls of many tokens: cuBLAS for the backbone, and a kernel for the bypass, whose weights are in float32."""
+
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from hf_mod.engines.cuda.launching import TILE, blocks
-from hf_mod.engines.plan import Matrix, Mlp
+from hf_mod.engines.cuda.layer import QKV, Bypass, Selection
+from hf_mod.engines.cuda.residual import ResidualStream
+from hf_mod.engines.plan import Attention, Matrix, Mlp
 
 
 def weights(matrix: Matrix) -> tuple[Tensor, Tensor | None]:
@@ -49,23 +53,17 @@ def _activate(
     tl.store(gate + cell, x, inside)
 
 
-def feed_forward(h: Tensor, mlp: Mlp) -> Tensor:
-    gate, up, block = linear(h, mlp.gate), mlp.up and linear(h, mlp.up), TILE // 2
-    _activate[(blocks(gate.numel(), block),)](gate, up, *gate.shape, mlp.activation, block)
-    return linear(gate, mlp.down)
-
-
-@triton.jit(do_not_specialize=["fate", "tokens"])
-def _narrow_product(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, fates: tl.tensor, index: tl.tensor,
-    fate: tl.tensor, tokens: tl.tensor,
+@triton.jit(do_not_specialize=["action", "tokens"])
+def _low_rank_matmul(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, actions: tl.tensor, index: tl.tensor,
+    action: tl.tensor, tokens: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, N_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
     across: tl.constexpr = (N + OUTPUTS - 1) // OUTPUTS
     row = (tl.program_id(0) // across).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[None, :]
     token = row if index is None else tl.load(index + row, row < tokens, 0)
-    ours = tl.load(fates + token, row < tokens, 0) == fate
+    ours = tl.load(actions + token, row < tokens, 0) == action
     if tl.max(ours.to(tl.int32)) == 0:
         return
     n = tl.program_id(0) % across * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
@@ -80,23 +78,69 @@ def _narrow_product(
     tl.store(out + row * N + n, total, ours & (n < N))
 
 
-def _narrow_tile(tokens: int, narrows: bool, dtype: torch.dtype) -> tuple[int, int, int]:
+def _low_rank_tile(tokens: int, down: bool, dtype: torch.dtype) -> tuple[int, int, int]:
     """A program's tokens and outputs, and the inputs that it takes at a time."""
     if dtype == torch.float32:
         return 32, 64, 32
     if tokens <= 32:
-        return (32, 16, 128) if narrows else (32, 64, 64)
-    return 64 if narrows else 128, 64, 64
+        return (32, 16, 128) if down else (32, 64, 64)
+    return 64 if down else 128, 64, 64
 
 
-def bypass(
-    z: Tensor, matrices: tuple[Matrix, Matrix], out: Tensor, fates: Tensor, fate: int, index: Tensor | None = None
-) -> None:
-    """Write the rows of `out` whose tokens have this `fate`. `index` has each row's token, if they are sorted."""
+def _bypass(z: Tensor, matrices: Bypass, out: Tensor, actions: Tensor, action: int, index: Tensor | None) -> None:
+    """Write the rows of `out` whose tokens have this `action`. `index` has each row's token, if they are sorted."""
     tokens = z.shape[0]
     middle = z.new_empty(tokens, matrices[0].outputs)
     for x, (weight, bias, _, outputs), result in zip((z, middle), matrices, (middle, out), strict=True):
-        tile = _narrow_tile(tokens, x is z, z.dtype)
-        _narrow_product[(blocks(tokens, tile[0]) * blocks(outputs, tile[1]),)](
-            x, weight, bias, result, fates, index, fate, tokens, *weight.shape, *weight.stride(), *tile, num_stages=4
+        tile = _low_rank_tile(tokens, x is z, z.dtype)
+        _low_rank_matmul[(blocks(tokens, tile[0]) * blocks(outputs, tile[1]),)](
+            x,
+            weight,
+            bias,
+            result,
+            actions,
+            index,
+            action,
+            tokens,
+            *weight.shape,
+            *weight.stride(),
+            *tile,
+            num_stages=4,
         )
+
+
+class Gemm:
+    """Sorted tokens are multiplied only if they run. Of unsorted ones all are, and the next launch selects.
+
+    The bypass is queued at once. It is too small to fill the GPU, so on a `side` stream it runs beside the unit.
+    """
+
+    def __init__(self, residual: ResidualStream, selection: Selection, side: torch.cuda.Stream | None = None) -> None:
+        self.h, self.order, self.side = residual.h, selection.order, side if selection.bypasses else None
+        if self.side is not None:
+            self.side.wait_stream(torch.cuda.current_stream())
+        index = None if self.order is None else self.order.index
+        with nullcontext() if self.side is None else torch.cuda.stream(self.side):
+            for action, matrices in selection.bypasses:
+                assert selection.actions is not None
+                _bypass(residual.z, matrices, residual.bypassed, selection.actions, action, index)
+
+    def qkv(self, part: Attention) -> QKV:
+        k, v = linear(self.h, part.key), linear(self.h, part.value)  # so the GPU has work while the host reads a count
+        return linear(self._running(), part.query), k, v
+
+    def gate_up(self, part: Mlp) -> Tensor:
+        if not len(h := self._running()):
+            return h
+        gate, up, block = linear(h, part.gate), part.up and linear(h, part.up), TILE // 2
+        _activate[(blocks(gate.numel(), block),)](gate, up, *gate.shape, part.activation, block)
+        return gate
+
+    def output(self, x: Tensor, matrix: Matrix) -> Tensor:
+        y = linear(x, matrix) if len(x) else self.h  # if no token runs, none of it is read
+        if self.side is not None:
+            torch.cuda.current_stream().wait_stream(self.side)
+        return y
+
+    def _running(self) -> Tensor:
+        return self.h if self.order is None else self.h[: self.order.count]

@@ -1,21 +1,20 @@
-"""A pass over any batch, launch by launch."""
+"""A forward pass over any batch, launch by launch."""
 
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from hf_mod.engines.cuda.gemm import bypass, feed_forward, linear
+from hf_mod.engines.cuda.gemm import Gemm
+from hf_mod.engines.cuda.layer import Selection, run_units
 from hf_mod.engines.cuda.prefill_attention import PrefillAttention
-from hf_mod.engines.cuda.routes import BYPASS, NO_UPDATE, PROMPT_BYPASS, RUNS, Routes
+from hf_mod.engines.cuda.residual import ResidualStream, Scoring, Update
+from hf_mod.engines.cuda.routing import BYPASS, NO_UPDATE, PROMPT_BYPASS, RUNS, Routes
 from hf_mod.engines.cuda.sorting import Sorted
-from hf_mod.engines.cuda.stream import Scoring, Stream, Update
-from hf_mod.engines.plan import Attention, Mlp, Plan, Routing
+from hf_mod.engines.plan import Norm, Plan, Routing
 from hf_mod.model.budgets import NONE_PASS
-from hf_mod.model.dynamic_cache import ContiguousLayer
 from hf_mod.model.engine import ForwardPass, Result
 from hf_mod.model.flops import Unit
-from hf_mod.model.kv_cache import KVLayer, Slots
 from hf_mod.model.report import Work
 from hf_mod.model.selection import top_k
 
@@ -31,66 +30,44 @@ class Prefill:
     def __init__(self, plan: Plan, forward: ForwardPass, x: Tensor, gate: str, gathers: bool) -> None:
         self.plan, self.forward, self.gathers = plan, forward, gathers
         x = x.to(plan.dtype if forward.stream is None else x.dtype, copy=True, memory_format=torch.contiguous_format)
-        self.stream = Stream(plan, x, forward.batch.first.to(torch.int8), gate)
+        self.residual = ResidualStream(plan, x, forward.batch.first.to(torch.int8), gate)
         self.routes = Routes(filter(forward.is_routed, forward.units), len(x), plan.device)
-        self.attention, self.bypassed = PrefillAttention(plan, forward.batch), torch.empty_like(self.stream.h)
+        self.attention = PrefillAttention(plan, forward.batch, forward.cache)
         self.prompt = None if forward.prompt is None else forward.prompt.tokens.to(torch.int8)
-        self.reserved: list[tuple[KVLayer, Slots]] = []
-        self.selected: set[Unit] = set()
-        self._known: dict[tuple[bool, bool], Sorted] = {}
+        self.ungathered: set[Unit] = set()  # routed units that ran on every token
+        self._shared_orders: dict[tuple[bool, bool], Sorted] = {}
+        self._orders = {unit: self._known_order(unit) for unit in forward.units}
 
     def run(self) -> Result:
-        plan, forward, stream, update = self.plan, self.forward, self.stream, None
+        forward, residual = self.forward, self.residual
         self.routes.prepare(forward)
-        for unit, order in [(unit, self._known_order(unit)) for unit in forward.units]:
-            part = plan.attention[unit.layer] if unit.attends else plan.mlp[unit.layer]
-            if order is not None or (unit in self.routes and (self.gathers or self._spares(unit))):
-                update = self._gathered(unit, part, update, order)
-            elif unit in self.routes:
-                update = self._selected(unit, part, update)
-            else:
-                stream.enter(update, part.norm)
-                update = Update(self._everyone(unit, part), part.after)
-        stream.enter(update, plan.final_norm if forward.stream is None else None)
-        for store, slots in self.reserved:
-            store.commit(forward.batch, slots)
-        hidden, decisions = stream.h if forward.stream is None else stream.x, self.routes.decisions(forward)
-        return Result(hidden, decisions, work=partial(_work, self.selected), spared=forward.wanted is not None)
+        final_norm = self.plan.final_norm if forward.stream is None else None
+        run_units(residual, forward.units, self._select, Gemm, self.attention, final_norm)
+        self.attention.commit()
+        hidden, decisions = residual.x if final_norm is None else residual.h, self.routes.decisions(forward)
+        return Result(hidden, decisions, work=partial(_work, self.ungathered), spared=forward.wanted is not None)
 
-    def _everyone(self, unit: Unit, part: Attention | Mlp) -> Tensor:
-        h = self.stream.h
-        if isinstance(part, Mlp):
-            return feed_forward(h, part)
-        qkv = linear(h, part.query), linear(h, part.key), linear(h, part.value)
-        return linear(self.attention(part, qkv, self._room(unit.layer)), part.output)
-
-    def _selected(self, unit: Unit, part: Attention | Mlp, update: Update | None) -> Update:
-        route = self.routes[unit]
-        self.selected.add(unit)
-        self.stream.enter(update, part.norm, self._scoring(unit), z=self._has_bypass(unit))
-        self._take_top_k(unit)
-        return Update(self._everyone(unit, part), part.after, route.fates, route.scores, self._bypass(unit, None))
-
-    def _gathered(self, unit: Unit, part: Attention | Mlp, update: Update | None, order: Sorted | None) -> Update:
-        stream, h, route = self.stream, self.stream.h, self.routes.get(unit)
-        scoring = route and self._scoring(unit, order)
+    def _select(self, unit: Unit, norm: Norm, update: Update | None) -> Selection:
+        residual, route, order = self.residual, self.routes.get(unit), self._orders[unit]
+        bypasses = tuple((action, each.bypass) for action, each in self._routings(unit).items() if each.bypass)
+        scoring, z = route and self._scoring(unit, order), bool(bypasses)
         if order is None:
-            stream.enter(update, scoring=scoring)
+            if route is None:
+                residual.advance(update, norm)
+                return Selection()
+            if not (self.gathers or self._spares(unit)):
+                residual.advance(update, norm, scoring, z=z)
+                self._take_top_k(unit)
+                self.ungathered.add(unit)
+                return Selection(route.actions, route.scores, bypasses)
+            residual.advance(update, scoring=scoring)  # the scores must be known before the tokens can be sorted
             self._take_top_k(unit)
-            order, update, scoring = Sorted(self.routes[unit].fates), None, None
-        # All that does not depend on the count is queued first, so the GPU has work while the host reads it.
-        stream.enter(update, part.norm, scoring, order, z=self._has_bypass(unit), every_h=unit.attends)
-        bypassed = self._bypass(unit, order)
-        if isinstance(part, Mlp):
-            values = feed_forward(h[: order.count], part) if order.count else h
-        else:
-            k, v, room = linear(h, part.key), linear(h, part.value), self._room(unit.layer)
-            mixed = self.attention(part, (linear(h[: order.count], part.query), k, v), room, order)
-            values = linear(mixed, part.output) if order.count else h
-        return Update(values, part.after, order.fates, route and route.scores, bypassed, order.ranks)
+            order, update, scoring = Sorted(route.actions), None, None
+        residual.advance(update, norm, scoring, order, z=z, every_h=unit.attends)
+        return Selection(order.actions, route and route.scores, bypasses, order)
 
     def _routings(self, unit: Unit) -> dict[int, Routing]:
-        """The unit's routing weights that are in use, by the fate of a token that they let skip."""
+        """The unit's routing weights that are in use, by the action of a token that they let skip."""
         plan, forward, routings = self.plan, self.forward, {}
         if unit in forward.settings:
             routings[BYPASS.value] = plan.routing[unit]
@@ -101,9 +78,9 @@ class Prefill:
     def _spares(self, unit: Unit) -> bool:
         return self.forward.wanted is not None and unit.layer == len(self.plan.attention) - 1
 
-    def _spared(self, unit: Unit, fates: Tensor) -> Tensor:
+    def _spared(self, unit: Unit, actions: Tensor) -> Tensor:
         wanted = self.forward.wanted
-        return fates.masked_fill(~wanted, NO_UPDATE.value) if wanted is not None and self._spares(unit) else fates
+        return actions.masked_fill(~wanted, NO_UPDATE.value) if wanted is not None and self._spares(unit) else actions
 
     def _known_order(self, unit: Unit) -> Sorted | None:
         """The order of a unit that leaves tokens out, if no score can change which."""
@@ -112,25 +89,25 @@ class Prefill:
         closed = setting is not None and setting.threshold >= NONE_PASS and forward.replay is None
         if unit in forward.settings or not (closed or (spares and setting is None)):
             return None
-        if (closed, spares) not in self._known:
-            fates = torch.full_like(self.stream.first, RUNS.value)
+        if (closed, spares) not in self._shared_orders:
+            actions = torch.full_like(self.residual.first, RUNS.value)
             if prompt is not None and closed:
-                fates.masked_fill_(prompt.tokens & ~forward.batch.first, PROMPT_BYPASS.value)
-            self._known[closed, spares] = Sorted(self._spared(unit, fates))
-        return self._known[closed, spares]
+                actions.masked_fill_(prompt.tokens & ~forward.batch.first, PROMPT_BYPASS.value)
+            self._shared_orders[closed, spares] = Sorted(self._spared(unit, actions))
+        return self._shared_orders[closed, spares]
 
     def _scoring(self, unit: Unit, order: Sorted | None = None) -> Scoring:
         """Tokens that have no router here are scored by the others', against a threshold that lets all through."""
         forward, routings = self.forward, self._routings(unit)
         if order is not None:
-            forced = order.fates
+            forced = order.actions
         elif forward.replay is None:
-            forced = self._spared(unit, self.stream.first)
+            forced = self._spared(unit, self.residual.first)
         else:
             own, prompts = (
-                fate if fate in routings else NO_UPDATE.value for fate in (BYPASS.value, PROMPT_BYPASS.value)
+                action if action in routings else NO_UPDATE.value for action in (BYPASS.value, PROMPT_BYPASS.value)
             )
-            forced = torch.full_like(self.stream.first, own)
+            forced = torch.full_like(self.residual.first, own)
             if forward.prompt is not None:
                 forced.masked_fill_(forward.prompt.tokens, prompts)
             forced.masked_fill_(forward.replay[unit], RUNS.value)
@@ -141,28 +118,9 @@ class Prefill:
         forward, route = self.forward, self.routes[unit]
         if forward.topk and forward.replay is None:
             best = top_k(route.scores, forward.batch, forward.settings[unit].capacity)
-            route.fates.copy_(torch.where(best, RUNS.value, BYPASS.value))
-
-    def _has_bypass(self, unit: Unit) -> bool:
-        return any(routing.bypass for routing in self._routings(unit).values())
-
-    def _bypass(self, unit: Unit, order: Sorted | None) -> Tensor | None:
-        index = None if order is None else order.index
-        for fate, routing in self._routings(unit).items():
-            if routing.bypass:
-                bypass(self.stream.z, routing.bypass, self.bypassed, self.routes[unit].fates, fate, index)
-        return self.bypassed if self._has_bypass(unit) else None
-
-    def _room(self, layer: int) -> tuple[Tensor, Tensor]:
-        """Buffers that hold this layer's earlier keys and values, and will take the new ones."""
-        batch, cache = self.forward.batch, self.forward.cache
-        store = ContiguousLayer() if cache is None else cache.layers[layer]
-        slots = store.reserve(batch, self.plan.shape, self.plan.dtype, by_column=True)
-        if cache is not None:
-            self.reserved.append((store, slots))
-        return slots.keys, slots.values
+            route.actions.copy_(torch.where(best, RUNS.value, BYPASS.value))
 
 
-def _work(selected: set[Unit], unit: Unit, keep: Tensor) -> Work:
+def _work(ungathered: set[Unit], unit: Unit, keep: Tensor) -> Work:
     every = torch.ones_like(keep)
-    return Work(every, every, every) if unit in selected else Work(keep, keep, ~keep)
+    return Work(every, every, every) if unit in ungathered else Work(keep, keep, ~keep)

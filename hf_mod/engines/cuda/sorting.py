@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hf_mod.engines.cuda.launching import TILE
-from hf_mod.engines.cuda.routes import RUNS
+from hf_mod.engines.cuda.routing import RUNS
 
 
 @triton.jit
@@ -19,12 +19,12 @@ def slot(token: tl.tensor, runs: tl.tensor, rank: tl.tensor, tokens: tl.tensor) 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _rank(
-    fates: tl.tensor, ranks: tl.tensor, index: tl.tensor, count: tl.tensor, tokens: tl.tensor, BLOCK: tl.constexpr
+    actions: tl.tensor, ranks: tl.tensor, index: tl.tensor, count: tl.tensor, tokens: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     total = 0
     for start in range(0, tokens, BLOCK):
         token = start + tl.arange(0, BLOCK)
-        runs = tl.load(fates + token, token < tokens, 0) == RUNS
+        runs = tl.load(actions + token, token < tokens, 0) == RUNS
         rank = total + tl.cumsum(runs.to(tl.int32), 0)
         tl.store(ranks + token, rank, token < tokens)
         tl.store(index + slot(token, runs, rank, tokens), token, token < tokens)
@@ -40,12 +40,14 @@ class Sorted:
 
     _written: torch.cuda.Event | None = None
 
-    def __init__(self, fates: Tensor) -> None:
-        self.fates = fates
-        self.ranks, self.index = (torch.empty_like(fates, dtype=torch.int32) for _ in range(2))
-        self._count = torch.empty(1, dtype=torch.int32, device="cpu", pin_memory=fates.is_cuda)  # a GPU can write there
-        _rank[(1,)](fates, self.ranks, self.index, self._count, len(fates), TILE, num_warps=16)
-        if fates.is_cuda:
+    def __init__(self, actions: Tensor) -> None:
+        self.actions = actions
+        self.ranks, self.index = (torch.empty_like(actions, dtype=torch.int32) for _ in range(2))
+        self._count = torch.empty(
+            1, dtype=torch.int32, device="cpu", pin_memory=actions.is_cuda
+        )  # a GPU can write there
+        _rank[(1,)](actions, self.ranks, self.index, self._count, len(actions), TILE, num_warps=16)
+        if actions.is_cuda:
             self._written = torch.cuda.current_stream().record_event()
 
     @cached_property

@@ -3,14 +3,14 @@
 import triton
 import triton.language as tl
 
-from hf_mod.engines.cuda.stream import norm_scale
+from hf_mod.engines.cuda.residual import norm_scale
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a query that has seen no key yet gives no NaN
 
 
 @triton.jit
-def rotated(
+def norm_and_rope(
     source: tl.tensor, token: tl.tensor, real: tl.tensor, norm: tl.tensor, cos: tl.tensor, sin: tl.tensor,
     DIM: tl.constexpr, DIMS: tl.constexpr, ROTARY: tl.constexpr, NORM: tl.constexpr, EPSILON: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -31,23 +31,23 @@ def rotated(
 
 
 @triton.jit
-def logits(products: tl.tensor, SCALING: tl.constexpr, SOFTCAP: tl.constexpr) -> tl.tensor:
+def logits(dots: tl.tensor, SCALING: tl.constexpr, SOFTCAP: tl.constexpr) -> tl.tensor:
     """Attention's scores, in base 2."""
     if SOFTCAP is None:
-        scores = products * (SCALING * LOG2_E)
+        scores = dots * (SCALING * LOG2_E)
     else:
-        scores = (2.0 * tl.sigmoid(products * (2.0 * SCALING / SOFTCAP)) - 1.0) * (SOFTCAP * LOG2_E)
+        scores = (2.0 * tl.sigmoid(dots * (2.0 * SCALING / SOFTCAP)) - 1.0) * (SOFTCAP * LOG2_E)
     return scores
 
 
 @triton.jit
-def visit(
-    mixed: tl.tensor, top: tl.tensor, total: tl.tensor, q: tl.tensor, keys: tl.tensor, values: tl.tensor,
+def online_softmax(
+    acc: tl.tensor, top: tl.tensor, total: tl.tensor, q: tl.tensor, keys: tl.tensor, values: tl.tensor,
     low: tl.tensor, high: tl.tensor, newest: tl.tensor, orders: tl.tensor, oldest: tl.tensor,
     DIM: tl.constexpr, DIMS: tl.constexpr, KEYS: tl.constexpr, SCALING: tl.constexpr, SOFTCAP: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Carry a running softmax over the cache's columns from `low` to `high`.
+    """Carry a running softmax over the KV cache's columns from `low` to `high`.
 
     If `MASKED`, a query sees no column after its `newest`, and none whose entry in `orders` is under its `oldest`.
     Otherwise the columns are whole blocks that every query sees.
@@ -58,17 +58,17 @@ def visit(
         cell, inside = column[:, None] * DIM + d, d < DIM
         if MASKED:
             inside = inside & (column[:, None] < high)
-        products = tl.dot(q, tl.trans(tl.load(keys + cell, inside, 0.0)), input_precision="tf32x3")
-        scores = logits(products, SCALING, SOFTCAP)
+        dots = tl.dot(q, tl.trans(tl.load(keys + cell, inside, 0.0)), input_precision="tf32x3")
+        scores = logits(dots, SCALING, SOFTCAP)
         if MASKED:
             visible = column[None, :] <= newest
             if orders is not None:
                 visible = visible & (tl.load(orders + column, column < high, -1).to(tl.int32)[None, :] >= oldest)
             scores = tl.where(visible, scores, float("-inf"))
-        higher = tl.maximum(top, tl.max(scores, 1))
-        shares, fade = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
-        total = total * fade + tl.sum(shares, 1)
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        probs, rescale = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        total = total * rescale + tl.sum(probs, 1)
         v = tl.load(values + cell, inside, 0.0)
-        mixed = tl.dot(shares.to(v.dtype), v, mixed * fade[:, None], input_precision="tf32x3")
-        top = higher
-    return mixed, top, total
+        acc = tl.dot(probs.to(v.dtype), v, acc * rescale[:, None], input_precision="tf32x3")
+        top = new_top
+    return acc, top, total

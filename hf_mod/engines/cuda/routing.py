@@ -14,7 +14,7 @@ from hf_mod.model.engine import ForwardPass
 from hf_mod.model.flops import Unit
 from hf_mod.model.selection import Decision
 
-# What becomes of a token in a unit, in int8. A mask of the tokens that must run is so a list of fates too.
+# A token's action in a unit, in int8. RUNS is 1, so a mask of the tokens that must run is a list of actions too.
 UNDECIDED, RUNS, BYPASS, PROMPT_BYPASS, NO_UPDATE = map(tl.constexpr, range(5))
 
 
@@ -23,7 +23,7 @@ class Route(NamedTuple):
 
     thresholds: Tensor  # for other tokens, and for the prompt's. Minus infinity where they have no router.
     scores: Tensor  # [tokens]
-    fates: Tensor  # [tokens]
+    actions: Tensor  # [tokens]
 
 
 def upload(values: Sequence[float], into: Tensor) -> None:
@@ -40,9 +40,9 @@ class Routes(dict[Unit, Route]):
         units, columns = list(units), 16 * blocks(tokens, 16)  # Triton compiles again for a row that is not aligned
         self.thresholds = torch.empty(len(units), 4, dtype=torch.float32, device=device)
         self.scores = torch.empty(len(units), columns, dtype=torch.float32, device=device)[:, :tokens]
-        self.fates = torch.empty(len(units), columns, dtype=torch.int8, device=device)[:, :tokens]
+        self.actions = torch.empty(len(units), columns, dtype=torch.int8, device=device)[:, :tokens]
         self._uploaded: list[float] = []
-        super().__init__(zip(units, map(Route, self.thresholds, self.scores, self.fates), strict=True))
+        super().__init__(zip(units, map(Route, self.thresholds, self.scores, self.actions), strict=True))
 
     def prepare(self, forward: ForwardPass) -> None:
         sets = [forward.settings, {} if forward.prompt is None else forward.prompt.settings, {}, {}]
@@ -56,7 +56,7 @@ class Routes(dict[Unit, Route]):
         rows = {unit: row for row, unit in enumerate(self) if forward.is_routed(unit)}
         if not rows:
             return dict
-        scores, keep, thresholds = self.scores.clone(), self.fates == RUNS.value, self._uploaded
+        scores, keep, thresholds = self.scores.clone(), self.actions == RUNS.value, self._uploaded
         prompt = None if forward.prompt is None else forward.prompt.tokens
 
         def decision(row: int) -> Decision:
