@@ -15,15 +15,18 @@ from hf_mod.checkpoint.configs import routed_config
 from hf_mod.checkpoint.devices import dtype_name
 from hf_mod.checkpoint.loading import routed_model
 from hf_mod.checkpoint.names import Name
-from hf_mod.checkpoint.text import load_tokenizer, load_windows
+from hf_mod.checkpoint.text import check_vocabulary, load_tokenizer, load_windows
 from hf_mod.checkpoint.views import stock_twin
 from hf_mod.data import Data, Tokens, check_data, describe_data
+from hf_mod.engines.cpu import engine as cpu_engine
+from hf_mod.engines.plan import UnsupportedError
 from hf_mod.evaluation.memory import peak_bytes, weight_bytes
 from hf_mod.evaluation.timing import PHASES, Side, realised, speedup, spread, take_turns, time_generation
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model.trace import Trace
 from hf_mod.quantize import check_method, quantized
+from hf_mod.signatures import checked
 
 __all__ = ["bench"]
 
@@ -36,9 +39,11 @@ RATIOS = {
     "speedup_from_tuning_over_float32": ("stock_float32", "dense"),
     "share_of_memory_limit": ("memory", "dense"),
 }
+MOST_RUNS, LARGEST_BATCH = 1000, 4096
 MEMORY_STEPS = 3  # memory is traced apart from the timing, over the prompt and the first few steps
 
 
+@checked
 def bench(
     model: Name | MoDForCausalLM,
     data: Data | None = None,
@@ -77,9 +82,10 @@ def bench(
     limit = config.max_position_embeddings
     prompt_tokens = min(512, limit * 3 // 4) if prompt_tokens is None else prompt_tokens
     new_tokens = max(1, min(128, limit - prompt_tokens - 1)) if new_tokens is None else new_tokens
-    counts = {"--prompt-tokens": prompt_tokens, "--new-tokens": new_tokens, "--batch-size": batch_size, "--runs": runs}
-    for name, value in counts.items():
-        check_count(name, value)
+    check_count("--prompt-tokens", prompt_tokens)
+    check_count("--new-tokens", new_tokens)
+    check_count("--batch-size", batch_size, most=LARGEST_BATCH)
+    check_count("--runs", runs, most=MOST_RUNS)
     if (length := prompt_tokens + new_tokens + 1) > limit:
         raise MoDError(f"The prompt and the new tokens come to {length}, and this model reads {limit}. Use fewer.")
     passages = load_passages(data, column, load_tokenizer(model, tokenizer), config, length, (runs + 1) * batch_size)
@@ -96,7 +102,7 @@ def bench(
     for time_passage in sides.values():
         time_passage(warm_up[:, : prompt_tokens + 4])
     turns, untimed = dict(sides), {}
-    if ours.device.type == "cpu":
+    if ours.device.type == "cpu" and can_read_memory():
         turns["memory"] = partial(memory_limit, ours)
     if ours.config.budget == 1 and ours.config.prompt_budget not in (None, 1):
         turns["routed"] = lambda passage: sides["routed"](passage[:, : prompt_tokens + 1])
@@ -131,6 +137,19 @@ def side(model: PreTrainedModel, prompt_tokens: int, dense: bool = False) -> Sid
     off = {"budget": 1.0} | ({"prompt_budget": 1.0} if getattr(model.config, "prompt_budget", None) else {})
     generate = partial(model.generate, **off) if dense else model.generate
     return partial(time_generation, generate, prompt_tokens=prompt_tokens, traced=isinstance(model, MoDForCausalLM))
+
+
+def can_read_memory() -> bool:
+    """The reading is a compiled kernel too."""
+    if cpu_engine.unavailable():
+        return False
+    from hf_mod.engines.cpu.bandwidth import read_seconds  # Numba takes a second to import
+
+    try:
+        read_seconds([torch.zeros(1, device="cpu")])
+    except UnsupportedError:
+        return False
+    return True
 
 
 def memory_limit(model: MoDForCausalLM, passage: Tensor) -> dict[str, float]:
@@ -172,6 +191,7 @@ def load_passages(
         check_data(data, column=column)
         windows = load_windows(data, column, tokenizer, config, length)
     passages = windows.evenly(count)
+    check_vocabulary(int(passages.max()), config)
     if passages.shape[1] < length:
         raise MoDError(
             f"The text has {passages.shape[1]} tokens, and one run needs {length}. "

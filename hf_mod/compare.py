@@ -12,11 +12,12 @@ from hf_mod.checkpoint.configs import routed_config
 from hf_mod.checkpoint.loading import dense_model, routed_model
 from hf_mod.checkpoint.names import Name, public_name
 from hf_mod.checkpoint.original import find_dense
-from hf_mod.checkpoint.text import load_tokenizer
+from hf_mod.checkpoint.text import check_vocabulary, load_tokenizer
 from hf_mod.checkpoint.views import without_routing
 from hf_mod.data import Data, describe_data
 from hf_mod.data.columns import listed
 from hf_mod.data.prompts import Prompt, read_prompts
+from hf_mod.data.templates import TEMPLATE_ERRORS
 from hf_mod.evaluation.differences import differences
 from hf_mod.evaluation.marking import is_right
 from hf_mod.evaluation.reasoning import decode_answer, is_unfinished
@@ -26,11 +27,13 @@ from hf_mod.quantize import check_method, quantized
 from hf_mod.runtime.realised import realised_budgets
 from hf_mod.runtime.runtime import Runtime
 from hf_mod.runtime.sequence import Completion
+from hf_mod.signatures import checked
 from hf_mod.terminal.escaping import inert
 from hf_mod.terminal.progress import note, track
 from hf_mod.visualization.pages import check_page, write_page
 
 
+@checked
 def compare(
     model: Name | MoDForCausalLM,
     data: Data,
@@ -129,9 +132,13 @@ def _read(data: Data, column: str | None, reference_column: str | None, system: 
 def _encode(prompt: Prompt, chat: bool, decoding: Decoding, tokenizer: Any, config: Any) -> list[int]:
     text = "\n\n".join(message["content"] for message in prompt.messages)
     try:
-        return decoding.encode(prompt.messages if chat else text, tokenizer, config)
+        ids = decoding.encode(prompt.messages if chat else text, tokenizer, config)
+        check_vocabulary(max(ids), config)
     except MoDError as error:
         raise MoDError(f"{prompt.where}: {error}") from None
+    except TEMPLATE_ERRORS as error:
+        raise MoDError(f"{prompt.where} does not fit the model's chat template ({error}). Fix or remove it.") from error
+    return ids
 
 
 def _answer(number: int, prompt: Prompt, dense: str, routed: str) -> dict[str, Any]:

@@ -17,11 +17,13 @@ from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError, check_choice
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.quantize import check_method, quantized
+from hf_mod.signatures import checked
 from hf_mod.terminal.progress import note
 
 __all__ = ["evaluate"]
 
 
+@checked
 def evaluate(
     model: Name | MoDForCausalLM,
     data: Data,
@@ -46,7 +48,8 @@ def evaluate(
 
     With a prompt budget, only answers are scored: each chat's or row's last one, or the last quarter of a window of
     plain text. The model's own prompt budget applies unless a `budget` or a `capacity` is given alone. Without one,
-    `packing` is "joined" and `loss_on` is "all" by default.
+    `packing` is "joined" and `loss_on` is "all" by default. Unless a `length` is given, a longer chat or row that is
+    packed apart is scored whole, up to the model's context.
 
     The dense side is `reference`, or else the original: the model's own backbone with routing off, or its source if
     the backbone has been trained. It is never quantised. A model that was trained from scratch has no original, so
@@ -104,6 +107,11 @@ class Reading(NamedTuple):
         text = load_text(data, self.column, load_tokenizer(model, tokenizer), config)
         packing = self.packing or ("apart" if prompts and has_answers(text) else "joined")
         apart = packing == "apart"
-        packed = text.packed(length, apart=apart, answers_only=loss_on == "answers" and (apart or not prompts))
-        chosen = [packed[index] for index in even_places(len(packed), self.windows)]
-        return Samples.from_examples(chosen) if prompts else Samples.as_marked(chosen), packing, loss_on
+        answers_only = loss_on == "answers" and (apart or not prompts)
+        longest = config.max_position_embeddings if self.length is None else length
+        packed = text.packed(length, apart=apart, answers_only=answers_only, longest=longest)
+        places = even_places(len(packed), self.windows)
+        if apart and has_answers(text) and (cut := sum(map(packed.is_cut, places))):
+            note(f"{cut} windows start inside a document that has over {longest:,} tokens, and so lack its beginning.")
+        as_samples = Samples.from_examples if prompts else Samples.as_marked
+        return Samples.join([as_samples([packed[index]]) for index in places]), packing, loss_on

@@ -12,6 +12,8 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 from torch import Tensor
 
+from hf_mod.checkpoint.text import check_vocabulary
+from hf_mod.data.messages import whole_characters
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 
@@ -31,11 +33,20 @@ class RoutedLM(HFLM):
             raise MoDError("This is not a routed model. Convert it first, or use --model hf.")
         self._prompt_lengths: Lengths | None = None
 
+    def tok_encode(self, string: str, *args: Any, **kwargs: Any) -> list[int]:
+        return super().tok_encode(whole_characters(string), *args, **kwargs)
+
+    def tok_batch_encode(self, strings: list[str], *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        ids, mask = super().tok_batch_encode(list(map(whole_characters, strings)), *args, **kwargs)
+        check_vocabulary(max(ids.flatten().tolist(), default=0), self.model.config)
+        return ids, mask
+
     def _loglikelihood_tokens(self, requests: list[Request], *args: Any, **kwargs: Any) -> list[tuple[float, bool]]:
         """Requests with the same tokens but another boundary cannot share a pass, so they go in separate rounds."""
         rounds: list[tuple[Lengths, list[int]]] = []
         for index, (texts, context, continuation) in enumerate(requests):
             tokens = (context + continuation)[-(self.max_length + 1) :]
+            check_vocabulary(max(tokens), self.model.config)  # an empty context is the tokenizer's BOS or EOS
             row, length = _unpadded(tokens[:-1]), 0 if texts is None else len(tokens) - len(continuation)
             if all(lengths.get(row, length) != length for lengths, _ in rounds):
                 rounds.append(({}, []))

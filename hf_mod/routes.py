@@ -14,6 +14,7 @@ from hf_mod.data.decode import open_text
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
+from hf_mod.signatures import checked
 from hf_mod.terminal.progress import note, track
 from hf_mod.visualization.budget_passes import Stop, columns, dense_states, run_pass, slider_stops
 from hf_mod.visualization.pages import check_page, write_page
@@ -26,6 +27,7 @@ MOST_TOKENS = 1024
 MOST_CHARACTERS = 100 * MOST_TOKENS  # a longer text is refused without being read or tokenised in full
 
 
+@checked
 def routes(
     model: Name | MoDForCausalLM,
     text: str | os.PathLike[str],
@@ -65,6 +67,7 @@ def routes(
     spans, writes = [], prompt_budget is not None and answer is None
     if writes:
         tokens, pieces = split(text + own_answer(routed, tokenizer, text, limit), tokenizer, limit)
+        check_vocabulary(max(token.id for token in tokens), config)  # its text can spell a token that it did not write
     if prompt_budget is not None:
         prompt_tokens = next((index for index, token in enumerate(tokens) if token.end > len(text)), len(tokens))
         spans = parts(routed, prompt_tokens, len(tokens))

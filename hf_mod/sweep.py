@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
-from hf_mod.bench import side
+from hf_mod.bench import MOST_RUNS, side
 from hf_mod.checkpoint.arguments import check_count
 from hf_mod.checkpoint.atomic import replace_file
 from hf_mod.checkpoint.configs import adapter_base, routed_config
@@ -32,12 +32,14 @@ from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model_cards.card import local_folder, write_card
 from hf_mod.quantize import check_method, quantized
+from hf_mod.signatures import checked
 from hf_mod.terminal.progress import track
 from hf_mod.visualization.sweep_plot import draw
 
 TIMED_TOKENS = 16  # of decode
 
 
+@checked
 def sweep(
     model: Name | MoDForCausalLM,
     data: Data,
@@ -72,7 +74,7 @@ def sweep(
     """
     config = routed_config(model, None)
     settings = _settings(config)
-    check_count("--runs", runs)
+    check_count("--runs", runs, most=MOST_RUNS)
     check_method(quantize)
     _check_choosing(model, max_loss, set_default, quantize is not None or hold_budget not in (None, config.hold_budget))
     if plot is not None:

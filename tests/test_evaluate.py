@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 
 import pytest
 import tiny
@@ -154,3 +155,14 @@ def test_what_cannot_be_measured_is_said(text, capsys):
         evaluate(tiny.prompts_alone(), text, loss_on="all", **options)
     assert evaluate(tiny.prompts_alone(), text, length=16, **options)["realised_prompt_budget"] is None
     assert "none was routed" in capsys.readouterr().err
+
+
+def test_a_row_longer_than_the_default_window_is_scored_whole(tmp_path, capsys):
+    rows = [{"prompt": "P" * size, "completion": "abc"} for size in (40, 700, 40)]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    measure = partial(evaluate, tiny.prompts_alone(), tmp_path / "a.json", tokenizer=tiny.tokenizer())
+    whole, roomy = measure(), measure(length=1000)
+    assert (whole["scored_tokens"], whole["perplexity"]) == (3 * 4, pytest.approx(roomy["perplexity"]))
+    assert "lack its beginning" not in capsys.readouterr().err
+    measure(length=512)
+    assert "1 windows start inside a document that has over 512 tokens" in capsys.readouterr().err

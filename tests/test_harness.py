@@ -123,3 +123,13 @@ def test_the_command_scores_and_generates_at_a_given_prompt_budget(model, tmp_pa
     assert scores == pytest.approx(asked[0], abs=1e-3)
     assert scores != pytest.approx(own[0], abs=1e-2)
     assert answers("written") == asked[1] != own[1]
+
+
+def test_half_a_character_is_replaced_and_an_id_without_an_embedding_is_refused(model):
+    lm = backend(model)
+    assert lm.loglikelihood(requests([("a\ud83d", " b")])) == lm.loglikelihood(requests([("a\ufffd", " b")]))
+    lm.tokenizer = tiny.tokenizer()
+    lm.tokenizer.add_tokens(["door"])
+    for ask, second in (lm.loglikelihood, " b"), (lm.generate_until, {"max_gen_toks": 1}):
+        with pytest.raises(MoDError, match="ids past the model's"):
+            ask(requests([("\ud83d door", second)]))

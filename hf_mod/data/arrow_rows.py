@@ -28,7 +28,7 @@ def parquet_rows(path: Path) -> Iterator[Row]:
             check_size(row_bytes // 4, str(path))  # before it is unpacked; a character has up to 4 bytes
             batches = file.iter_batches(min(BATCH_ROWS, 1 + BATCH_BYTES // (1 + row_bytes)))
             yield from _numbered((row for batch in batches for row in batch.to_pylist()), path)
-        except pa.ArrowException as error:
+        except (pa.ArrowException, UnicodeDecodeError, OverflowError) as error:
             raise MoDError(f"{path} is not valid Parquet ({_reason(error)}). Download or export it again.") from error
 
 

@@ -49,7 +49,7 @@ def _open(source: Path | Hub, column: str | None) -> Source:
     if isinstance(source, Hub):
         pieces = row_documents(hub_rows(source), column, str(source), tally)
     else:
-        pieces = _read_files(find_files(source), source, column, tally)
+        pieces = _read_files(find_files(source, tally), source, column, tally)
     return Source(_not_empty(pieces, source, column), tally)
 
 

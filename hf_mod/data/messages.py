@@ -66,7 +66,7 @@ def whole_characters(text: str) -> str:
 
 
 def _message(item: Any, where: str) -> Message:
-    given = {normal(key): value for key, value in item.items()} if isinstance(item, dict) else {}
+    given = {normal(key): value for key, value in _whole(item).items()} if isinstance(item, dict) else {}
     # Templates test for keys, so a null or an empty list of calls has to go.
     message = {key: value for key, value in given.items() if value is not None}
     for key in ("tool_calls", "function_call"):
@@ -82,6 +82,15 @@ def _message(item: Any, where: str) -> Message:
         return message | {"role": "assistant", "content": "", "function_call": calls}
     role = _ROLES.get(role, role)
     return message | {"role": role, "content": clean(_text(content, role, where))}
+
+
+def _whole(value: Any) -> Any:
+    """A template may write any field of a message."""
+    if isinstance(value, dict):
+        return {_whole(key): _whole(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_whole, value))
+    return whole_characters(value) if isinstance(value, str) else value
 
 
 def _text(content: Any, role: str, where: str) -> str:

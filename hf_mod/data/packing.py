@@ -38,10 +38,11 @@ class Packed:
         closing: tuple[int, ...],
         ranges: Iterator[tuple[int, int]] | None,
         answers_only: bool,
+        longest: int,
     ) -> None:
         """`ranges` are the joined windows. Without them, the documents are packed apart."""
         self.length, self.apart, self.answers_only = length, ranges is None, answers_only
-        self._bos = bos
+        self._bos, self._longest = bos, longest
         self._ids = np.asarray(ids)
         self._marks = np.broadcast_to(np.uint8(ANSWER), len(ids)) if marks is None else np.asarray(marks)
         self._closing = np.array(closing if self.apart else (), dtype=np.int64)
@@ -62,11 +63,15 @@ class Packed:
     def __getitem__(self, index: int) -> Example:
         ids, positions, targets = self._arrays(*self._ranges[index])
         fields = (ids, positions, np.ones(len(ids), dtype=bool), targets)
-        padding = self.length - len(ids) if self.apart else 0
+        padding = max(0, self.length - len(ids)) if self.apart else 0
         return Example(*(torch.from_numpy(np.pad(field, (0, padding))) for field in fields))
 
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(len(self)))
+
+    def is_cut(self, index: int) -> bool:
+        """Whether a window starts inside a document."""
+        return not self._marks[self._ranges[index, 0]] & START
 
     def fingerprint(self) -> str:
         """A hash of the ids, their marks and the packing. File names and formats are no part of it."""
@@ -102,6 +107,9 @@ class Packed:
             if used and used + size > self.length and not fills:
                 yield opened, start
                 opened, used = start, 0
+            if self.length < bare and size <= self._longest and not self._marks[start] & ANSWER:
+                yield start, end
+                opened, size = end, 0
             while used + size > self.length:
                 start += self.length - used - self._added(start)
                 yield opened, start

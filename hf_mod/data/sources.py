@@ -10,6 +10,7 @@ from pathlib import Path
 from hf_mod.model.errors import MoDError
 
 from .decode import suffix
+from .tally import Tally
 
 Data = str | os.PathLike | Sequence[str | os.PathLike]
 
@@ -52,12 +53,12 @@ def is_saved_dataset(path: Path) -> bool:
     )
 
 
-def find_files(path: Path) -> list[Path]:
+def find_files(path: Path, tally: Tally | None = None) -> list[Path]:
     """The files and `save_to_disk` folders that a path or a glob stands for, sorted."""
     if os.path.isfile(path):
         return [path]
     if os.path.isdir(path):
-        return _folder(path)
+        return _folder(path, tally)
     if os.path.exists(path):
         raise MoDError(f"{path} is a pipe or a device, which cannot be read twice. Save the text to a file.")
     # The folders that exist are literal, whatever brackets their names have.
@@ -66,7 +67,7 @@ def find_files(path: Path) -> list[Path]:
     if not matches:
         problem = "matches no files" if re.search(r"[*?]", str(path)) else "does not exist"
         raise MoDError(f"{path} {problem}. Check the path, or write hf:NAME for a data set on the Hub.")
-    found = (file for match in sorted(matches) for file in (_folder(match) if match.is_dir() else [match]))
+    found = (file for match in sorted(matches) for file in (_folder(match, tally) if match.is_dir() else [match]))
     return list(dict.fromkeys(found))
 
 
@@ -89,13 +90,16 @@ def _is_hub_id(text: str) -> bool:
     return bool(match and not os.path.exists(match[1]) and not re.search(r"\.[A-Za-z]\w*$", match[2]))
 
 
-def _folder(folder: Path) -> list[Path]:
+def _folder(folder: Path, tally: Tally | None) -> list[Path]:
     try:
         files = list(_walk(folder))
     except OSError as error:
         raise MoDError(f"{error.filename} cannot be read ({error.strerror}). Check its permissions.") from error
     # Scripts and logs beside data are not data, but a folder of nothing else is a corpus of them.
-    return [file for file in files if suffix(file) in DATA_SUFFIXES or file.is_dir()] or files
+    data = [file for file in files if suffix(file) in DATA_SUFFIXES or file.is_dir()] or files
+    if tally is not None and len(data) < len(files):
+        tally.skipped["files without a data suffix, which a glob would read"] += len(files) - len(data)
+    return data
 
 
 def _walk(folder: Path) -> Iterator[Path]:

@@ -1,15 +1,14 @@
 """The tokens of all sources, kept on disk within a limit that the sources share."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from hf_mod.model.errors import MoDError
+from hf_mod.signatures import checked
 from hf_mod.terminal.progress import note
 
 from .documents import open_sources
@@ -20,15 +19,13 @@ from .shares import equal_shares, spread
 from .sources import Data
 from .tokens import Tokens
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 TOKEN_LIMIT = 50_000_000
 
 
+@checked
 def load_tokens(
     data: Data,
-    tokenizer: PreTrainedTokenizerBase,
+    tokenizer: Any,
     *,
     column: str | None = None,
     limit: int = TOKEN_LIMIT,
@@ -42,6 +39,8 @@ def load_tokens(
     """
     if limit < 1:
         raise MoDError(f"The token limit must be at least 1, not {limit}.")
+    if sample is not None and sample < 1:
+        raise MoDError(f"A sample must have at least 1 token, not {sample}.")
     sources = open_sources(data, column)
     documents: Sequence[Iterable[Piece]] = [source.documents for source in sources]
     sampled = ""

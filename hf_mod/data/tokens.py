@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from hf_mod.model.errors import MoDError
+from hf_mod.signatures import checked
 
 from .packing import Packed
 
@@ -31,12 +32,19 @@ class Tokens:
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def highest_id(self) -> int:
+        """Of all that a window can hold."""
+        return max(int(self.ids.max(initial=0)), self.bos or 0, *self.closing)
+
+    @checked
     def windows(self, length: int) -> Windows:
         """Consecutive windows without the partial tail. Text shorter than `length` gives one shorter window."""
         self._check(length)
         return Windows(self, length)
 
-    def packed(self, length: int, *, apart: bool = True, answers_only: bool = True) -> Packed:
+    @checked
+    def packed(self, length: int, *, apart: bool = True, answers_only: bool = True, longest: int = 0) -> Packed:
         """Windows with their positions, padding and targets.
 
         Args:
@@ -44,11 +52,20 @@ class Tokens:
             apart: Restart the positions with each document, and pad rather than split one that fits a window.
                 Otherwise the windows are those of `windows`, and each counts as one document.
             answers_only: Predict completions, assistant turns and plain text, but no prompts.
+            longest: With `apart`, a document that has a prompt and is too long for a window stays whole, in a longer
+                window of its own, if it has up to this many tokens.
         """
         self._check(length)
         ranges = None if apart else Windows(self, length).ranges()
         return Packed(
-            self.ids, self.marks, length, bos=self.bos, closing=self.closing, ranges=ranges, answers_only=answers_only
+            self.ids,
+            self.marks,
+            length,
+            bos=self.bos,
+            closing=self.closing,
+            ranges=ranges,
+            answers_only=answers_only,
+            longest=longest,
         )
 
     def _check(self, length: int) -> None:

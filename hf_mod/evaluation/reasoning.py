@@ -25,7 +25,8 @@ def decode_answer(tokenizer: Any, prompt: Sequence[int], new: Sequence[int]) -> 
     hidden = [each for each in special if not _OPENS.fullmatch(each) and not _CLOSES.fullmatch(each)]
     skipped = set(tokenizer.convert_tokens_to_ids(hidden))
     opened = regex.search(rf"(?:{_OPENS.pattern})\s*\Z", tokenizer.decode(prompt[-16:]))
-    return (opened[0] if opened else "") + tokenizer.decode([each for each in new if each not in skipped])
+    text = tokenizer.decode([each for each in new if each not in skipped], clean_up_tokenization_spaces=False)
+    return (opened[0] if opened else "") + text
 
 
 def is_unfinished(text: str) -> bool:

@@ -5,8 +5,9 @@ from unittest.mock import Mock
 
 import datasets
 import pytest
+import tiny
 
-from hf_mod.data import check_data, describe_data
+from hf_mod.data import check_data, describe_data, load_tokens
 from hf_mod.data.documents import read_documents
 from hf_mod.model.errors import MoDError
 
@@ -109,3 +110,10 @@ def test_bad_sources_fail_without_the_network(hub, data, message):
 def test_descriptions_hold_no_local_path(tmp_path):
     data = [tmp_path / "a.txt", f"{tmp_path}/corpus/", f"{tmp_path}/*.md", "owner/set", "hf:wiki::test"]
     assert describe_data(data) == "a.txt, corpus, *.md, hf:owner/set, hf:wiki::test"
+
+
+def test_files_that_a_folder_passes_over_are_counted(tmp_path, capsys):
+    for name in ("a.md", "b.py", "c.py"):
+        (tmp_path / name).write_text("Some text.")
+    load_tokens(tmp_path, tiny.tokenizer())
+    assert "Left out: files without a data suffix, which a glob would read (2)." in capsys.readouterr().err
