@@ -5,28 +5,29 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from hf_mod.checkpoint.arguments import check_count
+from hf_mod.chat.template import ChatTemplate, Message
+from hf_mod.checkpoint.arguments import check_count, check_flag, check_seed, check_string
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.runtime.detokenizer import Detokenizer
 from hf_mod.runtime.runtime import Runtime
-from hf_mod.runtime.sampler import Sampler, SamplingParams, as_list
+from hf_mod.runtime.sampler import Sampler, SamplingParams, as_list, check_setting
 from hf_mod.runtime.sequence import Completion, Sequence
-
-Message = dict[str, Any]
 
 TOP_K = 50  # Transformers' `generate()` takes this for a checkpoint that names none
 
 
 def uses_template(tokenizer: Any, chat: bool | None) -> bool:
+    check_flag("--chat", chat)
     if chat and not tokenizer.chat_template:
         raise MoDError("This model's tokenizer has no chat template. Leave out --chat.")
     return bool(tokenizer.chat_template) if chat is None else chat
 
 
 def opening(system: str | None) -> list[Message]:
+    check_string("--system", system, optional=True)
     return [] if system is None else [{"role": "system", "content": system}]
 
 
@@ -41,17 +42,17 @@ class Decoding:
 
     def __post_init__(self) -> None:
         check_count("--max-new-tokens", self.max_new_tokens)
-        if not 0 <= self.temperature < float("inf"):
-            raise MoDError(f"--temperature must be 0 or more, not {self.temperature}.")
-        if self.repetition_penalty is not None and not self.repetition_penalty > 0:
-            raise MoDError(f"--repetition-penalty must be above 0, not {self.repetition_penalty}.")
+        check_seed("--seed", self.seed)
+        check_setting("temperature", self.temperature, "--temperature")
+        if self.repetition_penalty is not None:
+            check_setting("repetition_penalty", self.repetition_penalty, "--repetition-penalty")
 
     def encode(self, prompt: str | list[Message], tokenizer: Any, config: PreTrainedConfig) -> list[int]:
         """Messages go into the chat template. A prompt must leave room for the answer."""
         if isinstance(prompt, str):
             ids = tokenizer(prompt, verbose=False)["input_ids"]
         else:
-            ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
+            ids = ChatTemplate(tokenizer).encode(prompt)
         if not (prompt if isinstance(prompt, str) else prompt[-1]["content"]) or not ids:
             raise MoDError("The prompt is empty. Give some text to continue.")
         if len(ids) + self.max_new_tokens > config.max_position_embeddings:
@@ -66,14 +67,18 @@ class Decoding:
     ) -> Sequence:
         """`write` gets the text as it comes. The answer `continues` the prompt's own text, or is a chat's reply."""
         on_output = None if write is None else lambda output: write(output.text)
-        params = self._params(runtime.defaults)
+        params = self._params(runtime.model, runtime.tokenizer, continues)
         return runtime.complete(runtime.sequence(ids, params, continues=continues, on_output=on_output))
 
     @torch.no_grad()
-    def stock_answer(self, model: PreTrainedModel, tokenizer: Any, ids: list[int]) -> Completion:
+    def stock_answer(
+        self, model: PreTrainedModel, tokenizer: Any, ids: list[int], continues: bool = False
+    ) -> Completion:
         """From a model of any architecture, by its own forward pass. Tokens and text are chosen as in the runtime."""
-        defaults, params = model.generation_config, self._params(model.generation_config)
-        detokenizer = Detokenizer(tokenizer, as_list(defaults.stop_strings), include_stop=True)
+        defaults, params = model.generation_config, self._params(model, tokenizer, continues)
+        detokenizer = Detokenizer(
+            tokenizer, as_list(defaults.stop_strings), include_stop=True, after=ids if continues else ()
+        )
         answer, cache = (
             Completion(ids, self.max_new_tokens, Sampler(model, defaults, params, len(ids)), detokenizer),
             None,
@@ -85,13 +90,16 @@ class Decoding:
             answer.extend(output.logits[0, -1])
         return answer
 
-    def _params(self, defaults: GenerationConfig) -> SamplingParams:
+    def _params(self, model: PreTrainedModel, tokenizer: Any, continues: bool) -> SamplingParams:
+        ends = ChatTemplate(tokenizer).end_tokens(not continues, model.config.vocab_size)
+        top_k = TOP_K if model.generation_config.top_k is None else None
         return SamplingParams(
             max_tokens=self.max_new_tokens,
             temperature=self.temperature,
-            top_k=TOP_K if defaults.top_k is None else None,
             repetition_penalty=self.repetition_penalty,
             seed=self.seed,
+            top_k=top_k,
+            stop_token_ids=ends,
             include_stop=True,
         )
 

@@ -26,7 +26,7 @@ class Conversation:
         """The result of `generate`, with "cached_tokens" and "seconds". A turn that fails is left out."""
         messages, started = [*self.messages, {"role": "user", "content": text}], time.monotonic()
         ids = self.decoding.encode(messages, self.tokenizer, self.model.config)
-        decoding = replace(self.decoding, seed=self.decoding.seed + len(messages) // 2)
+        decoding = replace(self.decoding, seed=(self.decoding.seed + len(messages) // 2) % 2**63)
         answer = decoding.answer(self.runtime, ids, write=write)
         self.messages = [*messages, {"role": "assistant", "content": answer.text}]
         cost = {"cached_tokens": answer.cached_tokens, "seconds": time.monotonic() - started}

@@ -11,23 +11,11 @@ from hf_mod.chat.call_formats import Call, CallFormat, Schemas
 
 Tags = tuple[str, str]
 
-_REASONING_TAGS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
-
 
 class Part(NamedTuple):
     kind: Literal["reasoning", "content", "call"]
     text: str  # for a call, its arguments
     name: str = ""
-
-
-def reasoning_tags(tokenizer: Any) -> Tags | None:
-    known = str(tokenizer.chat_template) + " ".join(tokenizer.get_added_vocab())
-    return next((tags for tags in _REASONING_TAGS if tags[0] in known), None)
-
-
-def is_reasoning(prompt_end: str, tags: Tags | None) -> bool:
-    """Whether the template itself has opened the reasoning."""
-    return tags is not None and prompt_end.rstrip().endswith(tags[0])
 
 
 class AnswerParser:

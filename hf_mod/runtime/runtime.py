@@ -78,7 +78,9 @@ class Runtime:
         sampler, detokenizer = Sampler(self.model, self.defaults, params, len(prompt)), None
         if self.tokenizer is not None:
             stops = [*params.stop, *as_list(self.defaults.stop_strings)]
-            detokenizer = Detokenizer(self.tokenizer, stops, params.include_stop, prompt if continues else ())
+            detokenizer = Detokenizer(
+                self.tokenizer, stops, params.include_stop, prompt if continues else (), params.shown
+            )
         max_tokens = self.max_tokens - len(prompt) if params.max_tokens is None else params.max_tokens
         return Sequence(prompt, max_tokens, sampler, detokenizer, routing, cache_salt, on_output)
 

@@ -1,9 +1,11 @@
 """How one request chooses its tokens. Each has its own sampler, so no request's settings can reach another."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+import reprlib
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from numbers import Integral, Real
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +13,26 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from hf_mod.model.errors import MoDError
 
-COLDEST = 1e-4  # a lower temperature is greedy
+COLDEST, HOTTEST = 1e-4, 1e9  # a lower temperature is greedy, and a higher one is no more even
 
-Constraint = Callable[[Sequence[int], Tensor], Tensor]  # from the answer so far and the logits, to those that it allows
+Constraint = Callable[[list[int], Tensor], Tensor]  # from the answer so far and the logits, to those that it allows
+
+_RANGES: dict[str, tuple[Any, float, float]] = {
+    "temperature": (Real, 0, 1e308),
+    "top_p": (Real, 0, 1),
+    "top_k": (Integral, -1, 2**63 - 1),
+    "min_p": (Real, 0, 1),
+    "repetition_penalty": (Real, 1e-6, 1e6),
+    "min_tokens": (Integral, 0, 2**63 - 1),
+    "seed": (Integral, -(2**63), 2**64 - 1),
+}
+
+
+def check_setting(name: str, value: Any, shown: str) -> None:
+    kind, low, high = _RANGES[name]
+    if not (isinstance(value, kind) and low <= value <= high):
+        number = "a whole number" if kind is Integral else "a number"
+        raise MoDError(f"{shown} must be {number} from {low} to {high}, not {reprlib.repr(value)}.")
 
 
 @dataclass(frozen=True)
@@ -23,6 +42,7 @@ class SamplingParams:
     Attributes:
         max_tokens: None for as many as fit.
         include_stop: Whether the text keeps the stop string that ended it.
+        shown: The special tokens that the text spells out.
         logprobs: How many of the likeliest tokens to give beside each token's own log-probability.
         prompt_logprobs: The same for the prompt's tokens, which then run as the answer does, and all anew.
     """
@@ -39,12 +59,23 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     stop: Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
+    stop_token_ids: Collection[int] = ()
     ignore_eos: bool = False
     include_stop: bool = False
+    shown: Collection[int] = ()
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     constraint: Constraint | None = None
+
+    def __post_init__(self) -> None:
+        for name in _RANGES:
+            if (value := getattr(self, name)) is not None:
+                check_setting(name, value, name)
+        if self.min_tokens and self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise MoDError(f"min_tokens: It is more than the {self.max_tokens:,} tokens that the answer may have.")
+        if self.constraint is not None and (self.min_tokens or self.ignore_eos):
+            name = "min_tokens" if self.min_tokens else "ignore_eos"
+            raise MoDError(f"{name}: An answer that is held to a schema ends where the schema does.")
 
 
 class Logprob(NamedTuple):
@@ -76,7 +107,7 @@ class Sampler:
     ) -> None:
         config, vocabulary = _settings(defaults, params), model.config.vocab_size
         for name, ids in ("logit_bias", params.logit_bias), ("stop_token_ids", params.stop_token_ids):
-            if not all(0 <= token < vocabulary for token in ids):
+            if not all(isinstance(token, Integral) and 0 <= int(token) < vocabulary for token in ids):
                 raise MoDError(f"{name}: This model's token ids end at {vocabulary - 1}.")
         own = [] if params.ignore_eos else as_list(config.eos_token_id)
         self.ends = {token for token in (*own, *params.stop_token_ids) if 0 <= token < vocabulary}
@@ -85,6 +116,8 @@ class Sampler:
         model._prepare_special_tokens(config, True, model.device)
         self.processors = model._get_logits_processor(config, prompt_length, device=model.device)
         self.params, self.prompt_length = params, prompt_length
+        self.biased = torch.tensor(list(params.logit_bias), dtype=torch.long, device=model.device)
+        self.biases = torch.tensor(list(params.logit_bias.values()), dtype=torch.float32, device=model.device)
         self.generator = torch.Generator(model.device) if config.do_sample else None
         if self.generator is not None:
             self.generator.manual_seed(self.generator.seed() if params.seed is None else params.seed)
@@ -92,6 +125,8 @@ class Sampler:
     def __call__(self, token_ids: list[int], logits: Tensor) -> int:
         """The token that follows the prompt and the answer so far. `logits`, [vocabulary], are left as they are."""
         params, scores = self.params, logits.float()
+        if params.logit_bias:
+            scores = scores.index_add(0, self.biased, self.biases)
         if params.presence_penalty or params.frequency_penalty:
             answer = torch.tensor(token_ids[self.prompt_length :], dtype=torch.long, device=scores.device)
             counts = torch.bincount(answer, minlength=len(scores))
@@ -100,6 +135,8 @@ class Sampler:
             scores = params.constraint(token_ids[self.prompt_length :], scores)
         if self.processors:
             scores = self.processors(torch.tensor([token_ids], device=scores.device), scores[None].clone())[0]
+            if scores.max() == -torch.inf:
+                raise MoDError("The request's settings and the model's generation config leave no token to choose.")
         if self.generator is not None:
             return int(torch.multinomial(scores.softmax(-1), 1, generator=self.generator))
         return int(scores.numpy().argmax() if scores.is_cpu else scores.argmax())  # NumPy's is ten times as fast
@@ -109,12 +146,10 @@ def _settings(defaults: GenerationConfig, params: SamplingParams) -> GenerationC
     config = copy.copy(defaults)
     config.num_beams = config.guidance_scale = config.max_length = config.forced_eos_token_id = None
     if params.temperature is not None:
-        config.do_sample, config.temperature = params.temperature >= COLDEST, float(params.temperature)
+        config.do_sample, config.temperature = params.temperature >= COLDEST, float(min(params.temperature, HOTTEST))
     for name, kind in ("top_p", float), ("top_k", int), ("min_p", float), ("repetition_penalty", float):
         if (value := getattr(params, name)) is not None:
-            setattr(config, name, kind(value))
+            setattr(config, name, kind(max(value, 0)))  # a top_k of -1 or 0 keeps all
     if params.min_tokens:
         config.min_new_tokens = params.min_tokens
-    if params.logit_bias:
-        config.sequence_bias = {(token,): float(bias) for token, bias in params.logit_bias.items()}
     return config

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible endpoint: Transformers' server and scheduler, around one routed model."""
+"""OpenAI's API, as FastAPI routes over the runtime."""
 
 from hf_mod.serve.server import serve
 

@@ -1,83 +1,157 @@
-"""The fields of a request, checked. One that would change the answer is either followed or refused."""
+"""The parts that requests are made of. A field that could change the answer is either followed or refused by name."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from hf_mod.model.errors import MoDError
-
-Share = Annotated[float, Field(gt=0, le=1)]
-Count = Annotated[int, Field(ge=1)]
-Stop = Annotated[str, Field(min_length=1, max_length=200)]
+from hf_mod.serve.limits import parse_json
 
 
-class _Strict(BaseModel):
+class Fields(BaseModel):
+    """A null counts as left out. So does an `ignored` field, and a `neutral` one that has one of its listed values."""
+
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
-
-
-class Fields(_Strict):
-    model: str | None = None
-    budget: Share | None = None
-    prompt_budget: Share | None = None
-    max_tokens: Count | None = None
-    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    frequency_penalty: Annotated[float, Field(gt=-1, le=2)] | None = None
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] = []
-    stream: bool = False
-    stream_options: dict[str, bool] = {}
-    # Clients send these by default. Any other value would ask for what the server cannot give.
-    n: Literal[1] = 1
-    presence_penalty: Annotated[float, Field(ge=0, le=0)] = 0
-    logprobs: Literal[False] = False
-    user: str | None = None
+    ignored: ClassVar[tuple[str, ...]] = ()
+    neutral: ClassVar[dict[str, list[Any]]] = {}
 
     @classmethod
     def of(cls, body: dict[str, Any]) -> Self:
-        """A null counts as left out."""
         try:
-            return cls.model_validate({name: value for name, value in body.items() if value is not None})
+            return cls.model_validate(body)
         except ValidationError as error:
-            first = max(error.errors(), key=lambda each: len(each["loc"]))
-            problem = "This server does not take that field" if first["type"] == "extra_forbidden" else first["msg"]
-            place = ".".join(str(part) for part in first["loc"] if not str(part).endswith("]"))
-            raise MoDError(f"{place[:100]}: {problem}.") from None
+            first = error.errors(include_url=False, include_input=False)[0]
+            place, problem = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ").rstrip(".")
+            if first["type"] == "extra_forbidden":
+                problem = "This server does not take that field"
+            raise MoDError(f"{place[:100]}: {problem}." if place else f"{problem}.") from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_neutral(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            raise ValueError("Input should be an object")
+        if len(given) > 200:
+            raise ValueError("There are more than 200 fields")
+        return {
+            name: value
+            for name, value in given.items()
+            if value is not None and name not in cls.ignored and value not in cls.neutral.get(name, ())
+        }
+
+
+def _joined(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    texts = []
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in ("text", "input_text", "output_text", "reasoning_text", "refusal"):
+            raise ValueError(f"This server takes only text parts, and not one of type {str(kind)[:40]}")
+        if not isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
+            raise ValueError("A text part must have a string as its text")
+        texts.append(text)
+    return "".join(texts)
+
+
+def _arguments(given: Any) -> Any:
+    return parse_json(given.strip() or "{}", "The text") if isinstance(given, str) else given
+
+
+Text = Annotated[str, BeforeValidator(_joined)]
+Name = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]  # templates and grammars write it without escaping it
+Arguments = Annotated[dict[str, Any], BeforeValidator(_arguments)]
+
+
+class CalledFunction(Fields):
+    ignored = ("parsed_arguments",)  # the openai package's `parse` adds it to a reply
+    name: Name
+    arguments: Arguments = {}
+
+
+class ToolCall(Fields):
+    ignored = ("index",)
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class ChatMessage(Fields):
+    ignored = "annotations", "parsed", "cache_control"
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Text = ""
+    refusal: str = ""
+    name: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
+    tool_call_id: str | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        """Templates test for keys, so an empty field is left out."""
+        fields = {"name": self.name, "tool_call_id": self.tool_call_id}
+        fields["reasoning_content"] = self.reasoning_content or self.reasoning
+        calls = {"tool_calls": [call.model_dump(exclude_none=True) for call in self.tool_calls]}
+        given = {name: value for name, value in (fields | calls).items() if value}
+        return {"role": self.role, "content": self.content + self.refusal, **given}
+
+
+class Function(Fields):
+    name: Name
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Fields):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ToolChoice(Fields):
+    """Any of OpenAI's forms, as a mode and the tools that it is limited to."""
+
+    mode: Literal["none", "auto", "required"] = "auto"
+    names: list[Name] | None = None
+    single: bool = False
+
+
+def _tool_choice(given: Any) -> Any:
+    try:
+        if isinstance(given, str):
+            return {"mode": given}
+        if given["type"] == "function":
+            return {"mode": "required", "names": [given.get("function", given)["name"]], "single": True}
+        allowed = given.get("allowed_tools", given)
+        return {"mode": allowed["mode"], "names": [tool.get("function", tool)["name"] for tool in allowed["tools"]]}
+    except (LookupError, TypeError, AttributeError):
+        raise ValueError("Input should be none, auto, required, a named function or allowed_tools") from None
+
+
+AnyToolChoice = Annotated[ToolChoice, BeforeValidator(_tool_choice)]
+
+
+class JsonSchema(Fields):
+    ignored = "name", "description", "strict"  # the schema is always enforced, and none of it goes into the prompt
+    value: dict[str, Any] = Field({}, alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("The type json_schema and the field json_schema go together")
+        return self
 
     @property
-    def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop
-
-    @property
-    def new_tokens(self) -> int | None:
-        return self.max_tokens
+    def required_schema(self) -> dict[str, Any] | None:
+        return self.json_schema.value if self.json_schema else {"type": "object"} if self.type != "text" else None
 
 
-class _Part(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class _Message(BaseModel):
-    role: str
-    content: str | list[_Part] | None = None
-
-
-class ChatFields(Fields):
-    messages: Annotated[list[_Message], Field(min_length=1)]
-    max_completion_tokens: Count | None = None
-    tools: list[dict[str, Any]] = []
-    tool_choice: Literal["auto"] = "auto"
-    response_format: dict[Literal["type"], Literal["text"]] = {}
-    chat_template_kwargs: dict[str, bool] = {}
-
-    @property
-    def new_tokens(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
-
-
-class CompletionFields(Fields):
-    prompt: Annotated[str, Field(min_length=1)]
-    best_of: Literal[1] = 1
-    echo: Literal[False] = False
+class StreamOptions(Fields):
+    ignored = ("include_obfuscation",)
+    include_usage: bool | None = None
+    continuous_usage_stats: bool = False
