@@ -3,18 +3,16 @@
 import gc
 import tempfile
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from hf_mod.calibration.mixing import MIX, check_mix
 from hf_mod.calibration.resource_check import held_in
 from hf_mod.calibration.resource_estimate import Sizes, conversion
-from hf_mod.calibration.sampling import default_tokens
 from hf_mod.calibration.workspace import beside, folder_beside, temporary
-from hf_mod.checkpoint.arguments import FEWEST_TOKENS, Capacity, check_count
+from hf_mod.checkpoint.arguments import Capacity, check_flag, check_out, check_seed
 from hf_mod.checkpoint.devices import pick_device, pick_dtype
 from hf_mod.checkpoint.loading import open_model
 from hf_mod.checkpoint.names import Name
@@ -22,22 +20,15 @@ from hf_mod.checkpoint.recipe import Step
 from hf_mod.checkpoint.source.model import Source
 from hf_mod.checkpoint.source.parity import check_routed
 from hf_mod.checkpoint.staging import check_free, staged
-from hf_mod.checkpoint.text import (
-    check_enough,
-    check_text,
-    load_text,
-    missing_tokenizer,
-    window_length,
-)
+from hf_mod.checkpoint.text import check_tokenizer
 from hf_mod.checkpoint.wrapping import without_backbone
 from hf_mod.checkpoint.writing import routing_state
 from hf_mod.convert.job import Job
-from hf_mod.convert.options import configure, refuse_without_calibration
+from hf_mod.convert.options import CalibrationOptions, RoutingOptions
 from hf_mod.convert.output import Output
 from hf_mod.data import Data
 from hf_mod.hub.upload import destination, retry_advice, upload
 from hf_mod.model.configuration_mod import MoDConfig
-from hf_mod.model.engine_registry import check_engine
 from hf_mod.model.errors import MoDError
 from hf_mod.terminal.progress import note
 
@@ -106,94 +97,80 @@ def convert(
         load: With False, return None and leave the result in `out`, which may be larger than memory.
         dry_run: Only print the memory and disk to expect, refuse what cannot fit, and return None.
     """
-    started = time.monotonic()
-    if out is not None:
-        check_free(Path(out))
-    elif push_to_hub is not None:
-        raise MoDError("push_to_hub needs an output folder. Give one, or call push_to_hub on the result.")
-    elif not load:
-        raise MoDError("load=False needs an output folder, or the result would be lost.")
+    started, folder = time.monotonic(), _output_folder(out, push_to_hub, load)
     repository = destination(push_to_hub, private, revision)
-    check_engine(engine)
+    for name, flag in {"trust_remote_code": trust_remote_code, "load": load, "dry_run": dry_run}.items():
+        check_flag(name, flag)
+    check_seed("--seed", seed)
+    check_tokenizer(tokenizer)
+    shape = RoutingOptions(budget, prompt_budget, hold_budget, preset, capacity, routing, calibrate)
+    calibration = CalibrationOptions(data, column, tokens, length, mix, device, dtype, device_map, engine)
     if not calibrate:
-        lower, named = None if budget == 1 else budget, None if engine == "auto" else engine
-        refuse_without_calibration(
-            data=data, budget=lower, prompt_budget=prompt_budget, tokens=tokens, length=length, mix=mix
-        )
-        refuse_without_calibration(dtype=dtype, device=device, device_map=device_map, engine=named)
-    pick_dtype(dtype, pick_device(device))
-    if tokens is not None:
-        check_count("--tokens", tokens, FEWEST_TOKENS)
-    check_text(data, column)
-    check_mix(MIX if mix is None else mix, data is not None)
-    if data is None and mix not in (None, 1):
-        raise MoDError("--mix has no effect without --data: all of the text is then varied.")
-    origin = Source(source, subfolder, source_revision)
-    config = configure(origin, budget, prompt_budget, preset, capacity, routing or {}, calibrate)
-    if hold_budget and not config.has_routes:
-        raise MoDError("--hold-budget holds --budget, which is 1.0 here. Give a lower one, or leave it out.")
-    config.hold_budget = bool(hold_budget)
-    tokens, length = tokens or default_tokens(config), window_length(config, length)
-    mix = 1.0 if data is None else MIX if mix is None else mix
-    _check_resources(origin, config, out, (tokens if calibrate else None, length, mix), device, dtype, device_map)
+        calibration.refuse_all()
+    calibration.check()
+    origin, seed = Source(source, subfolder, source_revision), int(seed)
+    config = shape.config(origin)
+    _check_resources(origin, config, folder, calibration, calibrate)
     if dry_run:
         return None
-    tokenizer = origin.tokenizer(trust_remote_code) if tokenizer is None else tokenizer
-    text = None
-    if data is not None:
-        if tokenizer is None:
-            raise missing_tokenizer(origin.model or origin.label)
-        text = load_text(data, column, tokenizer, config, sample=tokens)
-        check_enough(len(text))
+
+    tokenizer = origin.tokenizer(bool(trust_remote_code)) if tokenizer is None else tokenizer
+    job = Job(origin, config, calibration, tokenizer, seed) if calibrate else None
     if config.gate != "none" and not config.bypass_rank:
         note("The paper preset starts far from the dense model. It is meant for long training; retrofit is not.")
     if repository is not None:
         repository.open()
-
-    step = Step("convert", {"preset": preset, **(routing or {}), "calibrate": calibrate, "seed": seed})
-    step.settings |= {"capacity": config.capacity, "trust_remote_code": trust_remote_code}
-    step.settings |= {"hold_budget": config.hold_budget, "subfolder": subfolder, "source_revision": source_revision}
-    staging = nullcontext() if out is None else staged(Path(out))
-    with staging as folder, torch.random.fork_rng(devices=[]):
-        _open(origin, config, step, rehearse=calibrate or out is None)
+    step = Step("convert", shape.recipe(config) | {"seed": seed, "trust_remote_code": bool(trust_remote_code)})
+    step.settings |= {"subfolder": subfolder and str(subfolder), "source_revision": source_revision}
+    with ExitStack() as stack:
+        staging = None if folder is None else stack.enter_context(staged(folder))
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        _open(origin, config, step, check_now=calibrate or folder is None)
         torch.default_generator.manual_seed(seed)
-        if calibrate:
-            step.set_data(data)
-            step.settings |= {"budget": config.budget, "prompt_budget": prompt_budget, "column": column}
-            job = Job(text, tokenizer, tokens, length, mix, seed)
-            with temporary(None) if out is None else beside(Path(out)) as work:
-                state = job.run(
-                    origin.load(device, dtype, device_map), origin.expected.logits, config, engine, work, step
-                )
-            gc.collect()
-        else:
+        if job is None:
             state = routing_state(without_backbone(config))
+        else:  # the workspace outlives the job, so that a failure to write does not lose the calibration
+            state = job.run(stack.enter_context(temporary(None) if folder is None else beside(folder)), step)
+            gc.collect()
         output = Output(origin, config, state, tokenizer, step)
-        if out is None or folder is None:
+        if folder is None or staging is None:
             return output.in_memory()
-        output.write(folder, Path(out).name, started)
+        output.write(staging, folder.name, started)
     if repository is not None:
-        upload(Path(out), repository, retry_advice(out, repository))
-    return open_model(out, "cpu", "auto")[0] if load else None
+        upload(folder, repository, retry_advice(folder, repository))
+    return open_model(folder, "cpu", "auto")[0] if load else None
+
+
+def _output_folder(out: Name | None, push_to_hub: str | None, load: bool) -> Path | None:
+    if out is not None:
+        check_out(out)
+        check_free(Path(out))
+        return Path(out)
+    if push_to_hub is not None:
+        raise MoDError("push_to_hub needs an output folder. Give one, or call push_to_hub on the result.")
+    if not load:
+        raise MoDError("load=False needs an output folder, or the result would be lost.")
+    return None
 
 
 def _check_resources(
-    source: Source, config: MoDConfig, out: Name | None, text: tuple[Any, ...], device: Any, dtype: Any, device_map: Any
+    source: Source, config: MoDConfig, out: Path | None, options: CalibrationOptions, calibrate: bool
 ) -> None:
-    """`text` has the tokens, their windows' length and the mix."""
-    device = pick_device(device) if device or source.model is None else source.model.device
-    resources = conversion(Sizes(config, device, pick_dtype(dtype, device)), *text)
-    folder = Path(tempfile.gettempdir()) if out is None else folder_beside(Path(out))
+    device = pick_device(options.device) if options.device or source.model is None else source.model.device
+    sizes, (tokens, length, mix) = Sizes(config, device, pick_dtype(options.dtype, device)), options.amounts(config)
+    resources = conversion(sizes, tokens if calibrate else None, length, mix)
+    folder = Path(tempfile.gettempdir()) if out is None else folder_beside(out)
     advice = "Try --dtype bfloat16, --device-map auto or fewer --tokens. --no-calibrate needs little."
-    unsure = device_map is not None or source.model is not None  # it has more devices, or holds its weights already
+    # It may have more devices, or hold its weights already.
+    unsure = options.device_map is not None or source.model is not None
     resources.check(folder, advice, spread=unsure, held=0 if out is None else held_in(folder))
 
 
-def _open(source: Source, config: MoDConfig, step: Step, rehearse: bool) -> None:
-    """Read the source, and bring `config` in line with it. To `rehearse` is to check the result before it exists."""
+def _open(source: Source, config: MoDConfig, step: Step, check_now: bool) -> None:
+    """Read the source, and bring `config` in line with it. The result can be checked now, before any long work."""
     source.open()
     config.tie_word_embeddings = config.text_config.tie_word_embeddings = source.weights.tied
     step.checks |= {"remarks": source.remarks, "source_loads_by_name": source.loads_by_name}
     step.checks |= {"adapter_merged": True} if source.adapted else {}
-    if rehearse:
+    if check_now:
         step.checks["logit_difference"] = check_routed(source.expected, config, source.weights.routed())

@@ -1,10 +1,9 @@
 """The calibration within a conversion: gather its text, fit each set of routers, and measure the result."""
 
 import hashlib
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from hf_mod.calibration.calibrate import calibrate
 from hf_mod.calibration.engine_check import use_engine
@@ -12,44 +11,64 @@ from hf_mod.calibration.mixing import budget_samples, mixed_samples
 from hf_mod.calibration.workspace import Workspace
 from hf_mod.checkpoint.devices import dtype_name
 from hf_mod.checkpoint.recipe import Step
+from hf_mod.checkpoint.source.model import Source
 from hf_mod.checkpoint.stored import digest
+from hf_mod.checkpoint.text import check_enough, load_text, missing_tokenizer
 from hf_mod.checkpoint.wrapping import attach_routing
 from hf_mod.checkpoint.writing import routing_state
+from hf_mod.convert.options import CalibrationOptions
 from hf_mod.data import Tokens
 from hf_mod.data.samples import Samples
 from hf_mod.evaluation.scoring import measure
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.modeling_mod import MoDForCausalLM
 
+_RESULT = "result"  # its name in the workspace
 CHECK_WINDOWS = 4  # of those that were fitted on, if none could be held out
 
 
-class Job(NamedTuple):
-    """The arguments of `mixed_samples`."""
+class Job:
+    """Making one reads the user's text."""
 
-    text: Tokens | None
-    tokenizer: Any
-    tokens: int
-    length: int
-    mix: float
-    seed: int
+    def __init__(
+        self, source: Source, config: MoDConfig, options: CalibrationOptions, tokenizer: Any, seed: int
+    ) -> None:
+        self.source, self.config, self.options, self.tokenizer, self.seed = source, config, options, tokenizer, seed
+        self.tokens, self.length, self.mix = options.amounts(config)
+        self.text: Tokens | None = None
+        if options.data is not None:
+            if tokenizer is None:
+                raise missing_tokenizer(source.model or source.label)
+            self.text = load_text(options.data, options.column, tokenizer, config, sample=self.tokens)
+            check_enough(len(self.text))
 
-    def run(
-        self, dense: PreTrainedModel, logits: Tensor, config: MoDConfig, engine: str, work: Workspace, step: Step
-    ) -> dict[str, Tensor]:
-        """The routing weights for `dense`, which its `logits` on a fixed input identify. `step` gets the figures."""
-        model = attach_routing(dense, config)
-        use_engine(model, engine)
-        work.claim([*self._identity(), digest(logits), config.to_json_string(), dtype_name(dense.dtype)])
+    def run(self, work: Workspace, step: Step) -> dict[str, Tensor]:
+        """The routing weights for the source, which is open. `step` gets the settings and the figures."""
+        options, config = self.options, self.config
+        dense = self.source.load(options.device, options.dtype, options.device_map)
+        model, dtype = attach_routing(dense, config), dtype_name(dense.dtype)
+        use_engine(model, options.engine)
+        work.claim([*self._identity(), digest(self.source.expected.logits), config.to_json_string(), dtype])
+        if _RESULT not in work:
+            figures = self._calibrate(model, work)
+            work.save(_RESULT, routing_state(model), figures)
+        work.keep_only(_RESULT)
+        state, (sizes, step.results) = work.load(_RESULT)
+        step.set_data(options.data)
+        step.settings |= sizes | {"column": options.column, "dtype": dtype}
+        step.settings |= {"mix": None if self.text is None else self.mix}
+        return state
+
+    def _calibrate(self, model: MoDForCausalLM, work: Workspace) -> tuple[dict[str, int], dict[str, Any]]:
+        """Returns the size of the text that it used, and what it measured."""
+        config = self.config
         samples, held_out = self._samples(model, work)
         prompts = config.prompt_budgets is not None
         for prompt in [False] * config.has_routes + [True] * prompts:
             calibrate(model, samples, prompt, work, self.seed, for_budgets=budget_samples(self.text, samples))
-        step.settings |= {"tokens": samples.ids.numel(), "length": samples.length, "dtype": dtype_name(dense.dtype)}
-        step.settings |= {"mix": None if self.text is None else self.mix}
         checked = held_out or samples[:CHECK_WINDOWS]
-        step.results = measure(model, checked if prompts else checked.without_prompts()) | {"held_out": bool(held_out)}
-        return routing_state(model)
+        results = measure(model, checked if prompts else checked.without_prompts()) | {"held_out": bool(held_out)}
+        return {"tokens": samples.ids.numel(), "length": samples.length}, results
 
     def _identity(self) -> list[Any]:
         arrays = () if self.text is None else (self.text.ids, self.text.marks)

@@ -15,7 +15,7 @@ from hf_mod.calibration.synthetic.quotes import QUOTES, with_quotes
 from hf_mod.data import Packed
 from hf_mod.data.samples import Samples
 
-BLOCK = 20  # windows within which the varied ones take random places, so that no budget's turn gets only one kind
+BLOCK = 20  # windows within which the synthetic ones take random places, so that no budget's turn gets one kind only
 
 
 class Totals(NamedTuple):
@@ -38,7 +38,7 @@ class Batches:
         held_out: How many of its windows to keep for evaluation.
         seed: For the order of the windows.
         prompts: For each set of routers that is trained, whether it is the prompt's. They take a step each in turn.
-        varied: Other text, which is a share `mix` of the windows.
+        synthetic: Other text, which is a share `mix` of the windows.
     """
 
     def __init__(
@@ -47,10 +47,10 @@ class Batches:
         held_out: int,
         seed: int,
         prompts: Sequence[bool] = (False,),
-        varied: Samples | None = None,
+        synthetic: Samples | None = None,
         mix: float = 0.0,
     ) -> None:
-        self.text, self.seed, self.prompts, self.varied, self.mix = text, seed, prompts, varied, mix
+        self.text, self.seed, self.prompts, self.synthetic, self.mix = text, seed, prompts, synthetic, mix
         self.held_out = spaced(range(len(text)), min(held_out, len(text) // 5))
         self.used = np.delete(np.arange(len(text)), self.held_out)
         self.length = self._own(0, False).length
@@ -68,24 +68,24 @@ class Batches:
         mix = self.mix if mixed else 0
         own = spaced(self.used, math.ceil(round((1 - mix) * count, 6)))
         windows = [self._own(index, prompts, at if mixed else 0) for at, index in enumerate(own)]
-        if mix and self.varied is not None:
-            windows += [self._varied(index, prompts) for index in range(min(count - len(own), len(self.varied)))]
+        if mix and self.synthetic is not None:
+            windows += [self._synthetic(index, prompts) for index in range(min(count - len(own), len(self.synthetic)))]
         return Samples.join(windows)
 
     def _window(self, place: int, prompts: bool) -> Samples:
-        if self.mix and self.varied is not None:
+        if self.mix and self.synthetic is not None:
             place += int(_order(BLOCK, self.seed, place // BLOCK, 1)[place % BLOCK]) - place % BLOCK
             before, after = (math.floor(round(self.mix * count, 6)) for count in (place, place + 1))
             if after > before:
-                epoch, at = divmod(before, len(self.varied))
-                return self._varied(int(_order(len(self.varied), self.seed, epoch, 2)[at]), prompts)
+                epoch, at = divmod(before, len(self.synthetic))
+                return self._synthetic(int(_order(len(self.synthetic), self.seed, epoch, 2)[at]), prompts)
             place -= before
         epoch, at = divmod(place, len(self.used))
         return self._own(self.used[_order(len(self.used), self.seed, epoch)[at]], prompts, place)
 
-    def _varied(self, index: int, prompts: bool) -> Samples:
-        assert self.varied is not None
-        return self.varied[index] if prompts else self.varied[index].without_prompts()
+    def _synthetic(self, index: int, prompts: bool) -> Samples:
+        assert self.synthetic is not None
+        return self.synthetic[index] if prompts else self.synthetic[index].without_prompts()
 
     def _own(self, index: int, prompts: bool, place: int = 0) -> Samples:
         """In a mixed run for prompts, a plain document at every few `place`s ends by quoting itself."""

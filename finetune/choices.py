@@ -2,14 +2,17 @@
 
 import difflib
 import os
+import reprlib
 from collections.abc import Mapping
 from dataclasses import fields
+from numbers import Integral
 from pathlib import Path
 from types import NoneType
 from typing import Any, get_args, get_type_hints
 
 import yaml
 
+from hf_mod.checkpoint.arguments import check_path
 from hf_mod.checkpoint.names import Name
 from hf_mod.finetune.settings import LORA, Settings
 from hf_mod.model.errors import MoDError
@@ -19,6 +22,8 @@ _KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or 
 
 def gather(recipe: Name | None, given: Mapping[str, Any]) -> dict[str, Any]:
     """What the user has set, in the recipe or over it."""
+    if recipe is not None:
+        check_path("--recipe", recipe)
     below, above = {} if recipe is None else _typed(_read(Path(recipe)), f" in {recipe}"), _typed(given, "")
     if "train" in below and above.get("train", below["train"]) != below["train"]:  # these went with the recipe's mode
         below = {name: value for name, value in below.items() if name not in (*LORA, "backbone_rate")}
@@ -35,7 +40,7 @@ def _read(file: Path) -> dict[Any, Any]:
         values, tree = yaml.safe_load(content), yaml.compose(content, yaml.SafeLoader)
     except OSError as error:
         raise MoDError(f"Cannot read the recipe {file}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:  # a date that does not exist is a ValueError
         mark = getattr(error, "problem_mark", None)
         place = "" if mark is None else f", line {mark.line + 1},"
         raise MoDError(f"{file}{place} is not valid YAML: {getattr(error, 'problem', error)}.") from None
@@ -62,7 +67,9 @@ def _typed(values: Mapping[str, Any], where: str) -> dict[str, Any]:
         kind = next((each for each in get_args(hints[name]) if each is not NoneType), hints[name])
         if name == "routing":
             if not isinstance(value, Mapping):
-                raise MoDError(f'"routing"{where} must map names to values, such as {{gate: raw}}, not {value!r}.')
+                raise MoDError(
+                    f'"routing"{where} must map names to values, such as {{gate: raw}}, not {reprlib.repr(value)}.'
+                )
             typed[name] = {str(key): list(each) if isinstance(each, tuple) else each for key, each in value.items()}
         elif get_args(kind):
             items = value if isinstance(value, list | tuple) else [value]
@@ -82,8 +89,10 @@ def _convert(value: Any, kind: type, label: str) -> Any:
     if kind is float and not isinstance(value, bool):
         try:
             return float(value)  # YAML reads 5e-4 as text
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             pass
+    if kind is int and isinstance(value, Integral) and not isinstance(value, bool):
+        return int(value)
     if type(value) is not kind:
-        raise MoDError(f"{label} must be {_KINDS[kind]}, not {value!r}.")
+        raise MoDError(f"{label} must be {_KINDS[kind]}, not {reprlib.repr(value)}.")
     return value

@@ -7,6 +7,8 @@ from hf_mod.finetune.objective import LOGIT_ROWS
 from hf_mod.finetune.settings import Settings
 from hf_mod.finetune.texts import most_windows, resolve_mix
 
+WINDOW_BYTES = 64  # for each token of a step's windows, which are gathered before it starts
+
 
 def training(sizes: Sizes, settings: Settings, missing: list[bool], has_teacher: bool, shards: int) -> Resources:
     """`missing` has the sets of routers to calibrate first. The weights are split into so many `shards`."""
@@ -24,6 +26,7 @@ def training(sizes: Sizes, settings: Settings, missing: list[bool], has_teacher:
     weights = sizes.weights * (has_teacher + (not whole)) + 4 * trained + 2 * routing  # with gradients and moments
     layers = 2 if settings.gradient_checkpointing else sizes.depth
     activations = settings.batch_size * length * layers * sizes.token_activations + 24 * LOGIT_ROWS * config.vocab_size
-    memory = weights / shards + max(activations, sampling, fitting, sizes.loading)
+    step_text = WINDOW_BYTES * settings.windows_per_process * length
+    memory = weights / shards + step_text + max(activations, sampling, fitting, sizes.loading)
     kept = 2 * (settings.keep == "best")  # and two checkpoints, each with Adam's moments, while one replaces the other
     return Resources(sizes.device, memory, max(spilled, (kept + 3) * trained + max(3 * trained, result)), result)

@@ -12,8 +12,8 @@ from hf_mod.finetune.state import ResumeError, RunFolder
 from hf_mod.model.errors import MoDError
 
 
-def saved_facts(folder: RunFolder, resume: bool) -> dict[str, Any] | None:
-    """Those of the checkpoint to go on from, or None to start at the first step."""
+def saved_metadata(folder: RunFolder, resume: bool) -> dict[str, Any] | None:
+    """That of the checkpoint to go on from, or None to start at the first step."""
     if folder.is_foreign():
         raise MoDError(f"{folder.path} is in the way: a run keeps its state there. Move it, or choose another output.")
     if resume and not folder.path.exists():
@@ -24,7 +24,7 @@ def saved_facts(folder: RunFolder, resume: bool) -> dict[str, Any] | None:
             f"{folder.path} holds an unfinished run, at step {metadata['step']}. "
             "Add --resume to go on with it, or remove that folder to start again."
         )
-    if metadata is not None:  # the default share depends on the run's length, and a run of release 0.1 had none
+    if metadata is not None:  # the default share depends on the run's length, and state of version 1 has none
         metadata["chosen"]["mix"] = metadata["settings"].setdefault(
             "mix", 0.0 if metadata["settings"]["data"] else None
         )

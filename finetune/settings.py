@@ -11,7 +11,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import yaml
 
-from hf_mod.checkpoint.arguments import FEWEST_TOKENS, LOSS_ON, PACKINGS, check_amount, check_count
+from hf_mod.checkpoint.arguments import (
+    FEWEST_TOKENS,
+    LOSS_ON,
+    PACKINGS,
+    check_amount,
+    check_count,
+    check_name,
+    check_seed,
+)
 from hf_mod.model.errors import MoDError, check_choice
 
 if TYPE_CHECKING:  # `--help` reads this module, so it must not import PyTorch or Transformers
@@ -115,7 +123,7 @@ class Settings:
     lm_weight: float | None = _setting(
         "0 distils; 1 is the language-model loss.", usual=0, check=_loss_weight, fixed=True
     )
-    reference: str | None = _setting("The teacher.", usual="the original dense model")
+    reference: str | None = _setting("The teacher.", usual="the original dense model", check=check_name)
     lora_rank: int | None = _setting("The rank of LoRA.", usual=LORA["lora_rank"], check=_at_least(1), fixed=True)
     routers_first: float | None = _setting(
         "Share of the run before LoRA joins.", usual=LORA["routers_first"], check=_share_of_run
@@ -151,7 +159,7 @@ class Settings:
     )
     warm_up: int | None = _setting("Steps up to the peak rate.", usual=WARM_UP, check=_at_least(0))
     clip: float = _setting("The largest gradient norm.", 1.0, usual=1, check=_positive)
-    seed: int = _setting("Seed for all that is random.", 0, fixed=True)
+    seed: int = _setting("Seed for all that is random.", 0, check=check_seed, fixed=True)
 
     device: str | None = _setting()
     dtype: str | None = _setting()

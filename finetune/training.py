@@ -12,11 +12,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 
 from hf_mod.calibration.resource_check import held_in
 from hf_mod.calibration.resource_estimate import Sizes
 from hf_mod.calibration.thresholds import recalibrate, regrid
+from hf_mod.checkpoint.arguments import check_flag, check_name, check_out
 from hf_mod.checkpoint.devices import pick_device, pick_dtype
 from hf_mod.checkpoint.names import Name, public_name
 from hf_mod.checkpoint.original import find_dense
@@ -83,8 +85,12 @@ def finetune(
         settings: The command's other options, such as `data="notes.txt", train="lora", steps=500`. They override
             the recipe. None leaves a setting as it is.
     """
-    if not isinstance(model, str | os.PathLike):
+    if isinstance(model, torch.nn.Module):
         raise MoDError("finetune takes a model's folder or Hub id, and changes no model in memory. Save it first.")
+    check_name("MODEL", model)
+    check_out(out)
+    check_flag("resume", resume)
+    check_flag("dry_run", dry_run)
     out, folder = Path(out), RunFolder(Path(out))
     folder.check_idle()
     written = resume and folder.is_written()
@@ -127,14 +133,14 @@ def _train(run: "_Run", repository: Any) -> bool:
                 repository.open()
             stack.enter_context(run.folder.claimed())
         stack.enter_context(_with_advice(run.folder, processes.main))
-        loop, keeper = run.start(processes)
+        loop, best = run.start(processes)
         metrics = Metrics(run.folder.metrics, processes, run.settings, loop.step)
-        if not loop.run(metrics, partial(run.save, loop), keeper.note if keeper else None):
+        if not loop.run(metrics, partial(run.save, loop), best.note if best else None):
             raise KeyboardInterrupt
         if not processes.sharded:  # the main process does the rest alone
             processes.accelerator.end_training()
         if processes.main or processes.sharded:
-            run.finish(loop, keeper)
+            run.finish(loop, best)
         if processes.main:
             run.folder.remove()
     return processes.main
@@ -162,7 +168,7 @@ class _Run:
 
     def __init__(self, model: Name, out: Path, chosen: dict[str, Any], resume: bool, engine: str) -> None:
         self.started, self.model, self.out, self.folder = time.monotonic(), model, out, RunFolder(out)
-        self.saved = resuming.saved_facts(self.folder, resume)
+        self.saved = resuming.saved_metadata(self.folder, resume)
         self.chosen = (self.saved["chosen"] if self.saved else self.folder.request() if resume else {}) | chosen
         settings = resolve(self.chosen)
         pick_dtype(settings.dtype, pick_device(settings.device))
@@ -175,7 +181,7 @@ class _Run:
         if settings.data is None and (settings.packing, settings.loss_on) != (Settings.packing, Settings.loss_on):
             raise MoDError("--packing and --loss-on have no effect without --data.")
         if settings.data is None and settings.mix not in (None, 1):
-            raise MoDError("--mix has no effect without --data: all of the text is then varied.")
+            raise MoDError("--mix has no effect without --data: all of the text is then synthetic.")
         self.missing = preparing.missing_sets(model, self.settings)
         self.sampled: Samples | None = None
         self.dense = find_dense(None if settings.from_scratch else model, self.config, settings.reference)
@@ -225,13 +231,13 @@ class _Run:
         self.metadata = {"chosen": self.chosen, "settings": asdict(self.settings), "identity": identity}
         before = saved["before"] if saved else None if settings.from_scratch else loop.evaluate(processes.main)
         self.metadata |= {"token_limit": limit, "before": before}
-        keeper = None if before is None else BestCheckpoint(loop, self.folder, before)
-        if keeper is not None and not (saved and self.missing):  # the model is still as the run found it
-            keeper.note_start()
+        best = None if before is None else BestCheckpoint(loop, self.folder, before)
+        if best is not None and not (saved and self.missing):  # the model is still as the run found it
+            best.note_start()
         if saved:
             loop.restore(saved, self.folder.tensors())
         self.started -= loop.seconds
-        return loop, keeper
+        return loop, best
 
     def _batches(self, text: Packed | None, writer: MoDForCausalLM, windows: int, processes: Processes) -> Batches:
         settings = self.settings
@@ -251,7 +257,7 @@ class _Run:
         mix = settings.mix or 0.0
         if processes.main and (rounds := (1 - mix) * windows / len(text)) > 2:
             note(f"The run goes through its text {rounds:.0f} times. More text would teach it more.")
-        return arranged(text, varied=self.sampled, mix=mix)
+        return arranged(text, synthetic=self.sampled, mix=mix)
 
     def _fingerprints(self) -> dict[str, Any]:
         model = resuming.model_fingerprint(self.model, weights=not self.settings.from_scratch)
@@ -277,11 +283,11 @@ class _Run:
                 recalibrate(decoder, samples, prompt, loop.controller.targets(prompt), main)
         return loop.evaluate(main)
 
-    def finish(self, loop: Loop, keeper: BestCheckpoint | None) -> None:
+    def finish(self, loop: Loop, best: BestCheckpoint | None) -> None:
         """Choose the weights, set their thresholds again, and write `out`."""
         settings, student, processes, model = self.settings, loop.student, loop.processes, loop.student.model
         settle = partial(self._settle, loop)
-        kept, remarks = keeper.choose(settle) if keeper else (Weights(loop.step, settle()), [])
+        kept, remarks = best.choose(settle) if best else (Weights(loop.step, settle()), [])
         for remark in remarks if processes.main else ():
             note(remark)
         for prompt in settings.prompts if settings.adapter else ():  # it has no config of its own

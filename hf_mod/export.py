@@ -4,6 +4,7 @@ from pathlib import Path
 
 from transformers import GenerationConfig
 
+from hf_mod.checkpoint.arguments import check_name, check_out
 from hf_mod.checkpoint.configs import routed_config
 from hf_mod.checkpoint.loading import load_model
 from hf_mod.checkpoint.names import Name
@@ -23,6 +24,8 @@ def export(model: Name, out: Name) -> None:
 
     It is the routed model at budget 1.0. An adapter is merged.
     """
+    check_name("MODEL", model)
+    check_out(out)
     check_free(Path(out))
     config = routed_config(model, None)
     if config.int8:

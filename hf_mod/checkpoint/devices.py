@@ -10,8 +10,8 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 def pick_device(device: str | torch.device | None) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     try:
-        chosen = torch.device(device or accelerator or "cpu")
-    except RuntimeError:
+        chosen = torch.device((accelerator or "cpu") if device in (None, "", 0) else device)  # type: ignore[arg-type]
+    except (RuntimeError, TypeError, ValueError):
         raise MoDError(f'"{device}" is not a device. Try cpu, cuda, cuda:1 or mps.') from None
     if chosen.type != "cpu" and (
         accelerator is None
@@ -26,9 +26,9 @@ def pick_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.d
     """By default float32 on a CPU, and the checkpoint's own ("auto") on an accelerator."""
     if dtype is None:
         return torch.float32 if device.type == "cpu" else "auto"
-    if isinstance(dtype, torch.dtype) or dtype == "auto":
+    if dtype in ("auto", torch.float64, *DTYPES.values()):
         return dtype
-    if dtype not in DTYPES:
+    if not isinstance(dtype, str) or dtype not in DTYPES:
         raise MoDError(f'The dtype must be one of {", ".join(DTYPES)} or auto, not "{dtype}".')
     return DTYPES[dtype]
 

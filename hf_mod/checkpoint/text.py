@@ -1,11 +1,13 @@
 """A model's tokenizer, and text in the form that the model reads."""
 
+from collections.abc import Collection, Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_mod.checkpoint.arguments import FEWEST_TOKENS, LOSS_ON, PACKINGS
+from hf_mod.checkpoint.arguments import FEWEST_TOKENS, LOSS_ON, PACKINGS, check_path, check_string
 from hf_mod.checkpoint.names import Name, explained
 from hf_mod.data import TOKEN_LIMIT, Data, Packed, Tokens, Windows, check_data, load_tokens
 from hf_mod.model.errors import MoDError, check_choice
@@ -36,6 +38,11 @@ def load_tokenizer(model: Name | PreTrainedModel, tokenizer: Any = None) -> Any:
     return tokenizer
 
 
+def check_tokenizer(tokenizer: Any) -> None:
+    if not isinstance(tokenizer, PreTrainedTokenizerBase | None):
+        raise MoDError(f"tokenizer takes what AutoTokenizer.from_pretrained returns, not a {type(tokenizer).__name__}.")
+
+
 def missing_tokenizer(model: Name | PreTrainedModel) -> MoDError:
     if isinstance(model, PreTrainedModel):
         return MoDError("This model did not come with a tokenizer. Pass one as tokenizer=.")
@@ -44,9 +51,9 @@ def missing_tokenizer(model: Name | PreTrainedModel) -> MoDError:
 
 def window_length(config: PreTrainedConfig, length: int | None = None) -> int:
     limit = config.max_position_embeddings
-    if length is not None and not 2 <= length <= limit:
-        raise MoDError(f"This model reads from 2 to {limit} tokens at a time, not {length}.")
-    return length or min(CONTEXT, limit)
+    if length is not None and not (isinstance(length, Integral) and 2 <= length <= limit):
+        raise MoDError(f"This model reads from 2 to {limit} tokens at a time, not {length!r}.")
+    return int(length or min(CONTEXT, limit))
 
 
 def check_vocabulary(highest_id: int, config: PreTrainedConfig) -> None:
@@ -56,7 +63,10 @@ def check_vocabulary(highest_id: int, config: PreTrainedConfig) -> None:
 
 def check_text(data: Data | None, column: str | None) -> None:
     """For a command that can do without data."""
+    check_string("--column", column, optional=True)
     if data is not None:
+        for source in data if isinstance(data, Collection) and not isinstance(data, str | Mapping) else [data]:
+            check_path("--data", source)
         check_data(data, column=column)
     elif column is not None:
         raise MoDError("--column has no effect without --data.")
@@ -77,7 +87,7 @@ def load_text(
 ) -> Tokens:
     """Give `sample` when only about that many tokens will be used, and most of a large text is never tokenised."""
     tokens = load_tokens(data, tokenizer, column=column, limit=limit, sample=sample)
-    check_vocabulary(int(tokens.ids.max(initial=0)), config)
+    check_vocabulary(tokens.highest_id, config)
     return tokens
 
 

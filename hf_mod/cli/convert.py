@@ -42,39 +42,12 @@ def command(
     revision: push.Revision = None,
 ) -> None:
     """Give a dense model routers. They are calibrated on --data and on synthetic text, which needs no network."""
+    arguments = locals() | {"capacity": options.capacity(capacity), "routing": options.routing(routing)}
     from hf_mod.convert import convert
 
     if calibrate:
         reuse_freed_memory()
-    convert(
-        source,
-        out,
-        subfolder=subfolder,
-        source_revision=source_revision,
-        data=data,
-        column=column,
-        budget=budget,
-        prompt_budget=prompt_budget,
-        hold_budget=hold_budget,
-        preset=preset,
-        capacity=options.capacity(capacity),
-        routing=options.routing(routing),
-        calibrate=calibrate,
-        tokens=tokens,
-        length=length,
-        mix=mix,
-        device=device,
-        dtype=dtype,
-        device_map=device_map,
-        engine=engine,
-        trust_remote_code=trust_remote_code,
-        seed=seed,
-        push_to_hub=push_to_hub,
-        private=private,
-        revision=revision,
-        load=False,
-        dry_run=dry_run,
-    )
+    convert(**arguments, load=False)
     if dry_run:
         return
     show_last_step(out)

@@ -67,7 +67,7 @@ def _setting(text: str) -> tuple[str, Any]:
         raise MoDError(f'--routing takes NAME=VALUE, such as keep_kv=false, not "{text}".')
     try:
         return name, json.loads(value.lower())
-    except ValueError:
+    except (ValueError, RecursionError):
         return name, value
 
 

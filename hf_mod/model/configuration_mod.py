@@ -5,8 +5,8 @@ from .versions import check_versions  # noqa: F401
 
 import copy
 import math
-from collections.abc import Iterable
-from numbers import Real
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
@@ -47,11 +47,18 @@ _CONTEXT_SETTINGS = "max_position_embeddings", "rope_parameters", "rope_scaling"
 
 
 def _is_share(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) <= 1
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 < value <= 1  # type: ignore[operator]
+
+
+def _plain_number(value: Any) -> Any:
+    """NumPy's numbers as Python's, which JSON can hold."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        return value
+    return int(value) if isinstance(value, Integral) else float(value)
 
 
 def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) else [value]
 
 
 def check_share(name: str, value: Any) -> None:
@@ -59,8 +66,10 @@ def check_share(name: str, value: Any) -> None:
         raise MoDError(f"The {name} must be a number above 0 and at most 1, not {value!r}.")
 
 
-def check_routing_names(routing: dict[str, Any]) -> None:
-    if unknown := sorted(set(routing) - set(ROUTING_FIELDS)):
+def check_routing_names(routing: Any) -> None:
+    if not isinstance(routing, Mapping):
+        raise MoDError(f'routing must map names to values, such as {{"keep_kv": False}}, not {routing!r}.')
+    if unknown := [name for name in routing if name not in ROUTING_FIELDS]:
         raise MoDError(f'"{unknown[0]}" is not a routing setting. These are: {", ".join(ROUTING_FIELDS)}.')
 
 
@@ -201,7 +210,7 @@ class MoDConfig(PreTrainedConfig):
         return fields
 
     def _apply_preset(self) -> None:
-        if self.preset not in PRESETS:
+        if self.preset not in list(PRESETS):
             raise MoDError(f"The preset must be one of {', '.join(PRESETS)}, not {self.preset!r}.")
         depth = self.text_config.num_hidden_layers
         defaults = {
@@ -217,7 +226,8 @@ class MoDConfig(PreTrainedConfig):
         for name, value in defaults.items():
             if getattr(self, name) is None:
                 setattr(self, name, value)
-        self.routed_layers = _as_list(self.routed_layers)
+        self.routed_layers = list(map(_plain_number, _as_list(self.routed_layers)))
+        self.bypass_rank, self.routing_loss_weight = map(_plain_number, (self.bypass_rank, self.routing_loss_weight))
         if isinstance(self.capacity, tuple):
             self.capacity = list(self.capacity)
         topk = self.selection == "topk"
@@ -249,15 +259,18 @@ class MoDConfig(PreTrainedConfig):
             raise MoDError(
                 f'units must be "attention", "mlp", both, or "block" or "experts" alone, not {self.units!r}.'
             )
-        if self.units == ["experts"]:
-            self._check_no_op_experts()
-        elif self.gate == "softmax":
-            raise MoDError('gate="softmax" needs units="experts". A single score has a "sigmoid" or a "raw" gate.')
         layers, depth = self.routed_layers, self.text_config.num_hidden_layers
-        if not layers or len(set(layers)) < len(layers) or not set(layers) <= set(range(depth)):
+        named = all(type(layer) is int and 0 <= layer < depth for layer in layers)
+        if named and self.units == ["experts"]:
+            self._check_no_op_experts()
+        elif named and self.gate == "softmax":
+            raise MoDError('gate="softmax" needs units="experts". A single score has a "sigmoid" or a "raw" gate.')
+        if not layers or not named or len(set(layers)) < len(layers):
             raise MoDError(f"routed_layers must name layers from 0 to {depth - 1}, each once, not {layers!r}.")
-        if not isinstance(self.bypass_rank, int) or not 0 <= self.bypass_rank <= self.text_config.hidden_size:
+        if type(self.bypass_rank) is not int or not 0 <= self.bypass_rank <= self.text_config.hidden_size:
             raise MoDError(f"bypass_rank must be from 0 to {self.text_config.hidden_size}, not {self.bypass_rank!r}.")
+        if not isinstance(weight := self.routing_loss_weight, int | float) or not 0 <= weight < 1e30:
+            raise MoDError(f"routing_loss_weight must be a finite number, 0 or more, not {weight!r}.")
         if self.units == ["mlp"] and not self.keep_kv:
             raise MoDError("keep_kv=False needs routed attention: with MLP units alone, every token has K/V.")
         if self.selection == "topk" or self.capacity is not None:

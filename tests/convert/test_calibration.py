@@ -126,6 +126,21 @@ def test_an_interrupted_conversion_goes_on_to_the_same_bits(after, interrupted, 
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
 
 
+def test_a_failure_to_write_does_not_lose_the_calibration(interrupted, tmp_path, monkeypatch):
+    def full(*arguments):
+        raise OSError(28, "No space left on device")
+
+    interrupted("whole")
+    with monkeypatch.context() as patch:
+        patch.setattr("hf_mod.convert.output.write_checkpoint", full)
+        with pytest.raises(OSError, match="No space"):
+            interrupted("out")
+    assert {file.stem for file in (tmp_path / "out.calibration").iterdir()} == {"owner", "result"}
+    assert interrupted("out") == 0
+    ours, theirs = (load_file(tmp_path / name / "model.safetensors") for name in ("out", "whole"))
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
 def test_other_settings_start_afresh(interrupted, capsys):
     whole = interrupted("whole", seed=1)
     with pytest.raises(KeyboardInterrupt):

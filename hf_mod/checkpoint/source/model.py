@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from hf_mod.checkpoint.arguments import check_name, check_string
 from hf_mod.checkpoint.configs import base_of, plain_outputs, read_config
 from hf_mod.checkpoint.devices import pick_device, pick_dtype
 from hf_mod.checkpoint.loading import open_model, with_adapter
@@ -54,6 +55,10 @@ class Source:
             named = self.location = ModelLocation(self.model.name_or_path)
             fields = self.model.config.to_dict()
         else:
+            check_name("SOURCE", source)
+            if subfolder not in (None, ""):
+                check_name("--subfolder", subfolder)
+            check_string("--source-revision", revision, optional=True)
             named = self.location = ModelLocation(source, subfolder, revision)
             if file := named.find("adapter_config.json"):
                 self.adapter = named
