@@ -18,7 +18,11 @@ from hf_mod.model_cards.inheritance import CARD, LICENCES, pictures, read_card
 from hf_mod.model_cards.picture import PICTURE
 
 _CONFIGS = "config.json", "tokenizer_config.json"
-_WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+_OF_THE_WEIGHTS = FILE, PICTURE, "generation_config.json"
+# Transformers applies an adapter that lies beside the weights.
+_WEIGHTS = re.compile(
+    r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|adapter_config\.json"
+)
 _TOKENIZER = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|tekken|chat_template)\.json|(vocab|merges)\.txt"
     r"|(tokenizer|spiece)\.model|[^/]+\.tiktoken|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja"
@@ -53,7 +57,7 @@ def has_tokenizer(names: Iterable[str]) -> bool:
 def stale_files(old: Iterable[str], new: Collection[str]) -> list[str]:
     """Files of an earlier push that would be loaded in place of the new ones, or describe other weights."""
     kinds = (_WEIGHTS, _TOKENIZER) if has_tokenizer(new) else (_WEIGHTS,)
-    replaced = (name for name in old if name in (FILE, PICTURE) or any(kind.fullmatch(name) for kind in kinds))
+    replaced = (name for name in old if name in _OF_THE_WEIGHTS or any(kind.fullmatch(name) for kind in kinds))
     return [name for name in replaced if name not in new]
 
 

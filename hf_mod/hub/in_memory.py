@@ -12,9 +12,10 @@ from huggingface_hub import CommitInfo, metadata_save
 from safetensors import safe_open
 from transformers import PreTrainedModel
 
+from hf_mod.checkpoint.arguments import check_string
 from hf_mod.checkpoint.recipe import FILE, Step, read_steps, write_steps
 from hf_mod.checkpoint.stored import weight_files
-from hf_mod.checkpoint.text import find_tokenizer
+from hf_mod.checkpoint.text import check_tokenizer, find_tokenizer
 from hf_mod.hub.repository import Repository
 from hf_mod.hub.upload import upload
 from hf_mod.model_cards.card import dense_parent
@@ -36,6 +37,12 @@ def push_model(
     max_shard_size: int | str | None = None,
     tags: list[str] | str | None = None,
 ) -> CommitInfo:
+    tags = [] if tags is None else list(tags) if isinstance(tags, list | tuple | set) else [tags]
+    for tag in tags:
+        check_string("A tag", tag)
+    check_string("commit_message", commit_message, optional=True)
+    check_string("commit_description", commit_description, optional=True)
+    check_tokenizer(tokenizer)
     repository = Repository(repo_id, private, revision, token, create_pr)
     repository.open()
     with TemporaryDirectory() as scratch:
@@ -44,7 +51,7 @@ def push_model(
         tokenizer_at_hand = _add_history(model, folder, tokenizer, token)
         if tokenizer_at_hand is not None:
             tokenizer_at_hand.save_pretrained(folder)
-        if tags := [*(model.model_tags or []), *([tags] if isinstance(tags, str) else tags or [])]:
+        if tags := [*(model.model_tags or []), *tags]:
             metadata = split_card(read_card(folder / CARD))[0]
             own = metadata.get("tags", [])
             metadata_save(folder / CARD, metadata | {"tags": [*(own if isinstance(own, list) else [own]), *tags]})

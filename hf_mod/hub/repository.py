@@ -1,6 +1,7 @@
 """A repo to write to: the right to do so, the commit, and the Hub's errors as one line."""
 
 import math
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,9 @@ from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelet
 from huggingface_hub.errors import BadRequestError, HFValidationError
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, validate_repo_id
 
+from hf_mod.checkpoint.arguments import check_flag, check_string
+from hf_mod.checkpoint.stored import abridged
+from hf_mod.hub.arrival import PullRequestWatch, check_not_ignored, not_arrived
 from hf_mod.hub.contents import stale_files
 from hf_mod.hub.failures import ERRORS, RATE_LIMIT, Failure, read_failure
 from hf_mod.model.errors import MoDError
@@ -35,6 +39,10 @@ class Repository:
         token: str | bool | None = None,
         create_pr: bool = False,
     ) -> None:
+        check_string("The repo id", repo_id)
+        check_string("--revision", revision, optional=True)
+        check_flag("private", private)
+        check_flag("create_pr", create_pr)
         try:
             validate_repo_id(repo_id)
         except HFValidationError:
@@ -44,6 +52,8 @@ class Repository:
         token = get_token() if token is None or token is True else token
         if not token:
             raise MoDError("Pushing needs a token with write access. Run `hf auth login`, or set HF_TOKEN.")
+        if not (isinstance(token, str) and re.fullmatch("[!-~]+", token.strip())):  # the message must not show it
+            raise MoDError("The token is not one word of ASCII characters. Run `hf auth login`, or correct HF_TOKEN.")
         self.id, self.private, self.revision, self.create_pr = repo_id, private, revision, create_pr
         self._token, self._api = token.strip(), HfApi(token=token.strip(), library_name="hf-mod")
         self._is_open = False
@@ -74,18 +84,26 @@ class Repository:
         retry: str,
     ) -> CommitInfo:
         """One commit of `files`, and of what `card` makes of the repo's own card. `retry` ends any error."""
-        api = self._api
+        api, additions, tried = self._api, _additions(files), False
         where: dict[str, Any] = {"repo_id": self.id, "revision": self.revision}
 
         def as_it_stands() -> tuple[list[str], str]:
-            old = api.list_repo_files(**where)
-            return old, card(read_card(Path(api.hf_hub_download(filename=CARD, **where))) if CARD in old else "")
+            if CARD not in (old := api.list_repo_files(**where)):
+                return old, card("")
+            # Unless it is forced, a download that fails gives the cached card, which lacks any later edit.
+            return old, card(read_card(Path(api.hf_hub_download(filename=CARD, force_download=True, **where))))
 
         def commit() -> CommitInfo:
+            nonlocal additions, tried
+            if tried:  # the Hub may have done it, and only the answer was lost
+                if watch and (opened := watch.opened(additions, description)):
+                    return opened
+                additions = _additions(files)  # the client then sees what the repo has, and makes no second commit
             old, merged = as_it_stands()  # once more, so that an edit made during a long upload is seen
-            deletions = [CommitOperationDelete(name) for name in stale_files(old, files)]
+            self._upload(with_card := [*additions, CommitOperationAdd(CARD, merged.encode())])
+            tried = True
             return api.create_commit(
-                operations=[*additions, CommitOperationAdd(CARD, merged.encode()), *deletions],
+                operations=[*with_card, *map(CommitOperationDelete, stale_files(old, files))],
                 commit_message=message,
                 commit_description=description,
                 create_pr=self.create_pr,
@@ -94,9 +112,13 @@ class Repository:
 
         with self._explained(retry):
             _retried(lambda: self._validate(as_it_stands()[1]))
-            additions = [CommitOperationAdd(name, content) for name, content in files.items()]
             _retried(lambda: self._upload(additions))
-            return _retried(commit)
+            watch = _retried(lambda: PullRequestWatch(api, self.id, message)) if self.create_pr else None
+            done = _retried(commit)
+        with self._explained(f"The commit was made: check {done.pr_url or done.commit_url}"):
+            if lost := _retried(lambda: not_arrived(api, self.id, done.oid, additions)):
+                raise ValueError(f"{abridged(lost)} did not arrive")
+        return done
 
     def _ask(self, method: str, path: str, **request: Any) -> None:
         headers = build_hf_headers(token=self._token, library_name="hf-mod")
@@ -120,6 +142,7 @@ class Repository:
                 path = f"models/{self.id}/xet-write-token/{quote(self.revision or 'main', safe='')}"
                 self._ask("GET", path, params={"create_pr": 1} if self.create_pr else {})
             raise
+        check_not_ignored(additions)
 
     @contextmanager
     def _explained(self, advice: str = "") -> Iterator[None]:
@@ -133,6 +156,10 @@ class Repository:
             reason = " ".join(failure.message.replace(self._token, "***").split()).rstrip(".")
             sentences = f"Pushing to {self.id} failed{status}: {reason}.", _remedy(failure), advice
             raise MoDError(" ".join(filter(None, sentences))) from None  # the cause could show the token
+
+
+def _additions(files: dict[str, Path | bytes]) -> list[CommitOperationAdd]:
+    return [CommitOperationAdd(name, content) for name, content in files.items()]
 
 
 def _remedy(failure: Failure) -> str:

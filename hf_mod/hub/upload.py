@@ -5,6 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import CommitInfo, snapshot_download
 
+from hf_mod.checkpoint.arguments import check_flag, check_name
 from hf_mod.checkpoint.configs import routed_config
 from hf_mod.checkpoint.names import Name
 from hf_mod.hub.contents import checkpoint_files, has_tokenizer
@@ -30,6 +31,7 @@ def push(
     """
     if hasattr(model, "push_to_hub"):
         raise MoDError("push takes a folder or a Hub id. For a model in memory, call model.push_to_hub(repo_id).")
+    check_name("MODEL", model)
     repository = Repository(repo_id, private, revision, token)
     if Path(model).is_dir():
         folder = Path(model)
@@ -46,6 +48,7 @@ def push(
 
 def destination(repo_id: str | None, private: bool, revision: str | None) -> Repository | None:
     """Where `--push-to-hub` sends a command's result, if anywhere."""
+    check_flag("private", private)
     if repo_id is None and (private or revision is not None):
         raise MoDError(f"{'--private' if private else '--revision'} has no effect without --push-to-hub.")
     return None if repo_id is None else Repository(repo_id, private, revision)
@@ -74,5 +77,8 @@ def upload(
         description,
         retry,
     )
-    note(f"Pushed to {commit.pr_url or commit.repo_url}")
+    if repository.create_pr and commit.pr_url is None:
+        note(f"{commit.repo_url} has these files already, so no pull request was opened.")
+    else:
+        note(f"Pushed to {commit.pr_url or commit.repo_url}")
     return commit

@@ -7,6 +7,7 @@ import re
 import threading
 import time
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -38,10 +39,16 @@ def digest(content):
     return hashlib.sha1(content).hexdigest()
 
 
+def is_large(path):
+    return path.endswith((".safetensors", ".png"))
+
+
 @dataclass
 class Repo:
     private: bool = False
     branches: dict = field(default_factory=lambda: {"main": {}})
+    pulls: list = field(default_factory=list)  # their titles. The first is the branch refs/pr/1.
+    commits: int = 0
 
     def at(self, revision):
         """The commit id and the files."""
@@ -61,6 +68,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.faults, self.calls = {}, {}, {}, []
+        self.loses = set()  # files that a commit drops without a word
         self.serves_xet = False  # whether weights are downloaded through Xet
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -84,6 +92,7 @@ class Handler(BaseHTTPRequestHandler):
         "xet_index": "/xet/v2/shards",
         "xet_download": "/xet/v./reconstructions/.+",
         "tree": f"/api/models/{_REPO}/tree/([^/]+)(?:/(.+))?",
+        "discussions": f"/api/models/{_REPO}/discussions",
         "info": f"/api/models/{_REPO}(?:/revision/([^/]+))?",
         "batch": rf"/{_REPO}\.git/info/lfs/objects/batch",
         "store": "/storage/([0-9a-f]+)",
@@ -174,11 +183,24 @@ class Handler(BaseHTTPRequestHandler):
 
     def preupload(self, repo_id, revision):
         self.authorise(repo_id)
-        paths = [file["path"] for file in json.loads(self.body)["files"]]
-        modes = ["lfs" if path.endswith((".safetensors", ".png")) else "regular" for path in paths]
+        files = self.readable(repo_id).at(revision)[1]
+        rules = files.get(".gitignore", b"").decode().split()
         return {
-            "files": [{"path": p, "uploadMode": m, "shouldIgnore": False} for p, m in zip(paths, modes, strict=True)]
+            "files": [
+                {
+                    "path": (path := file["path"]),
+                    "uploadMode": "lfs" if is_large(path) else "regular",
+                    "shouldIgnore": any(fnmatch(path, rule) for rule in rules),
+                    "oid": self.oid(path, files[path]) if path in files else None,
+                }
+                for file in json.loads(self.body)["files"]
+            ]
         }
+
+    def oid(self, path, content):
+        if not is_large(path):
+            return digest(b"blob %d\0%b" % (len(content), content))
+        return content.decode() if re.fullmatch(b"[0-9a-f]{64}", content) else hashlib.sha256(content).hexdigest()
 
     def batch(self, repo_id):
         self.authorise(repo_id)
@@ -197,9 +219,15 @@ class Handler(BaseHTTPRequestHandler):
     def commit(self, repo_id, revision):
         self.authorise(repo_id)
         repo = self.readable(repo_id)
-        files = repo.at(revision)[1]
-        for line in map(json.loads, self.body.splitlines()):
+        files, (header, *lines) = repo.at(revision)[1], map(json.loads, self.body.splitlines())
+        repo.commits += 1
+        if "create_pr=1" in self.path:
+            repo.pulls.append(header["value"]["summary"])
+            files = repo.branches[revision := f"refs/pr/{len(repo.pulls)}"] = dict(files)
+        for line in lines:
             kind, value = line["key"], line["value"]
+            if value["path"] in self.server.loses:
+                continue
             if kind == "file":
                 files[value["path"]] = base64.b64decode(value["content"])
             elif kind == "lfsFile":
@@ -208,14 +236,23 @@ class Handler(BaseHTTPRequestHandler):
             elif kind == "deletedFile" and files.pop(value["path"], None) is None:
                 raise Refusal(404, "EntryNotFound")
         sha = repo.at(revision)[0]
-        return {"commitUrl": f"{self.server.url}/{repo_id}/commit/{sha}", "commitOid": sha}
+        url = f"{self.server.url}/{repo_id}"
+        pull = f"{url}/discussions/{len(repo.pulls)}"
+        return {"commitUrl": f"{url}/commit/{sha}", "commitOid": sha, "pullRequestUrl": pull}
+
+    def discussions(self, repo_id):
+        shared = {"status": "open", "isPullRequest": True, "createdAt": "2025-01-01T00:00:00.000Z"}
+        shared |= {"repo": {"name": repo_id, "type": "model"}}
+        pulls = [shared | {"num": n, "title": title} for n, title in enumerate(self.readable(repo_id).pulls, 1)]
+        return {"count": len(pulls), "start": 0, "discussions": pulls}
 
     def tree(self, repo_id, revision, folder):
         files = self.readable(repo_id).at(revision)[1]
         names = [name for name in files if not folder or name.startswith(f"{folder}/")]
         if folder and not names:
             raise Refusal(404, "EntryNotFound")
-        return [{"type": "file", "path": name, "size": len(files[name]), "oid": digest(files[name])} for name in names]
+        entries = [{"type": "file", "path": n, "size": len(files[n]), "oid": self.oid(n, files[n])} for n in names]
+        return [e | {"lfs": e | {"pointerSize": 130}} if is_large(e["path"]) else e for e in entries]
 
     def info(self, repo_id, revision):
         repo = self.readable(repo_id)

@@ -2,9 +2,11 @@
 
 import hashlib
 import time
+from contextlib import suppress
 from email.utils import formatdate
 
 import pytest
+import tiny
 from hub_server import BAD_GATEWAY, DROP, QUOTA, WRITER, Reply
 from huggingface_hub import ModelCard
 
@@ -60,6 +62,7 @@ def test_a_wait_may_be_a_date_and_one_of_hours_is_left_to_the_user(hub, run, con
     hub.faults["commit"] = [Reply(429, {}, {"Retry-After": formatdate(time.time() + 3000, usegmt=True)})]
     push(converted, REPO)
     assert hub.waits == [pytest.approx(2700, abs=300)]
+    hub.files(REPO).clear()
     hub.faults["commit"] = [Reply(429, {"error": "Too many commits"}, {"Retry-After": "7200"})]
     assert "Too many commits. The Hub asks to wait 120 min." in failure(run, converted)
     assert len(hub.waits) == 1
@@ -94,6 +97,49 @@ def test_norwegian_stays_a_language(written, meant, hub, source, tmp_path):
     push(tmp_path / "out", REPO)
     data = ModelCard(hub.files(REPO)["README.md"].decode()).data
     assert (data.tags[-1], data.duration, data.inference, data.steps) == ("on", "12:30", False, 12)
+
+
+@pytest.mark.parametrize("faults", [[], [DROP], [500], [500, DROP]], ids=str)
+def test_a_retried_push_opens_one_pull_request(faults, hub):
+    earlier = tiny.routed().push_to_hub(REPO, create_pr=True)
+    hub.faults["commit"] = list(faults)
+    commit = tiny.routed(seed=1).push_to_hub(REPO, create_pr=True)
+    assert (earlier.pr_num, commit.pr_num, len(hub.repos[REPO].pulls), hub.files(REPO)) == (1, 2, 2, {})
+    assert hub.repos[REPO].at(commit.oid)[1] is hub.files(REPO, commit.pr_revision)
+
+
+def test_a_lost_answer_makes_no_second_commit_and_no_change_makes_no_pull_request(hub, capsys):
+    hub.faults["commit"] = [DROP]
+    tiny.routed().push_to_hub(REPO)
+    assert tiny.routed().push_to_hub(REPO, create_pr=True).pr_url is None
+    assert hub.repos[REPO].commits == 1
+    assert "no pull request was opened" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("rule", "named"), [("*.safetensors", "model.safetensors"), ("*.md", "README.md")])
+def test_a_gitignore_that_would_drop_a_file_stops_the_push(rule, named, hub, run, source, converted):
+    hub.host(REPO, source)
+    hub.files(REPO)[".gitignore"] = rule.encode()
+    before = dict(hub.files(REPO))
+    assert f".gitignore makes the Hub drop {named}" in failure(run, converted)
+    assert hub.files(REPO) == before
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "modeling_mod.py"])
+def test_a_file_that_does_not_arrive_is_no_success(name, hub, run, source, converted):
+    hub.host(REPO, source)  # with other weights of that name
+    hub.loses = {name}
+    assert f"{name} did not arrive. The commit was made" in failure(run, converted)
+
+
+def test_an_edit_is_not_lost_to_a_cached_card(hub, converted):
+    for _ in range(2):
+        push(converted, REPO)
+    hub.files(REPO)["README.md"] += b"\nWritten on the Hub.\n"
+    hub.faults["resolve"] = [503] * 14
+    with suppress(MoDError):
+        push(converted, REPO)
+    assert b"Written on the Hub." in hub.files(REPO)["README.md"]
 
 
 @pytest.mark.usefixtures("xet")

@@ -115,6 +115,7 @@ def test_a_model_on_the_hub_can_be_pushed_elsewhere(hub, converted):
 def test_old_weights_do_not_shadow_new_ones(hub, converted):
     push(converted, REPO)
     hub.files(REPO).update({"notes.txt": b"mine", "pytorch_model.bin": b"old", "special_tokens_map.json": b"{}"})
+    hub.files(REPO).update({"adapter_config.json": b"{}", "adapter_model.safetensors": b"old"})
     model = tiny.routed(seed=1)
     model.push_to_hub(REPO, max_shard_size="60KB", tokenizer=tiny.tokenizer())
     assert "model.safetensors.index.json" in hub.files(REPO)
