@@ -7,7 +7,8 @@ import functools
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from importlib.metadata import version
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -16,13 +17,25 @@ from hf_mod.cli.failures import describe
 from hf_mod.terminal.escaping import inert
 
 app = typer.Typer(
-    help="Mixture-of-Depths for Hugging Face Transformers.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"hf-mod {version('hf-mod')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")] = False,
+) -> None:
+    """Mixture-of-Depths for Hugging Face Transformers."""
 
 
 def _add(name: str, command: Callable[..., None]) -> None:

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ def python(*arguments, folder=ROOT):
     ("words", "answer"),
     [
         ("-m hf_mod --help", "convert"),
+        ("SCRIPT --version", f"hf-mod {version('hf-mod')}\n"),
         ("-m hf_mod.finetune --help", "--lora-rank"),
         ("SCRIPT convert dense out --bugdet 0.5", "--budget"),
     ],
