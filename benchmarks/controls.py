@@ -140,8 +140,8 @@ def train_control(model: MoDForCausalLM, tokenizer: Any, text: Path, **options: 
     examples = load_examples(text, None, tokenizer, config, length, settings.packing, settings.loss_on)
     with tempfile.TemporaryDirectory() as folder:
         processes = Processes(settings, folder)
-        varied = write_samples(model, tokenizer, settings, settings.steps or 0, 0, processes)
-        batches = Batches(examples, settings.eval_windows, settings.seed, settings.prompts, varied, MIX)
+        synthetic = write_samples(model, tokenizer, settings, settings.steps or 0, 0, processes)
+        batches = Batches(examples, settings.eval_windows, settings.seed, settings.prompts, synthetic, MIX)
         student = Student(model, None, settings)
         loop = Loop(student, batches, settings, processes)
         loop.controller.moves.requires_grad_(False)

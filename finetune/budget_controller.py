@@ -81,10 +81,10 @@ class BudgetController(nn.Module):
                 regrid(decoder, grid, prompt)
             self.levels += [Level(prompt, budget, to, grid.index(min(to, 1.0))) for budget, to in targets.items()]
         # Top-k spends its budget by construction.
-        self.steered = config.selection == "threshold" and self.levels[0].target < 1
-        self.prices = [5 * (1 - level.target) ** TERMS[level.prompt].power * self.steered for level in self.levels]
+        self.controlled = config.selection == "threshold" and self.levels[0].target < 1
+        self.prices = [5 * (1 - level.target) ** TERMS[level.prompt].power * self.controlled for level in self.levels]
         rows = [self._table(level.prompt).thresholds[level.row] for level in self.levels]
-        self.moves = nn.Parameter(torch.zeros_like(torch.stack(rows)), self.steered)
+        self.moves = nn.Parameter(torch.zeros_like(torch.stack(rows)), self.controlled)
 
     def targets(self, prompt: bool) -> list[float]:
         return [level.target for level in self.levels if level.prompt == prompt]
@@ -104,7 +104,7 @@ class BudgetController(nn.Module):
         return {"budget": budget, "threshold_offsets": self.moves[turn]}
 
     def loss_share(self, turn: int) -> float:
-        return TERMS[self.levels[turn].prompt].loss_share if self.steered else 1.0
+        return TERMS[self.levels[turn].prompt].loss_share if self.controlled else 1.0
 
     def charge(self, spent: Tensor, turn: int) -> Tensor:
         return self.prices[turn] * spent + 0 * self.moves.sum()  # DDP waits for a gradient, also if no unit is routed
@@ -115,6 +115,6 @@ class BudgetController(nn.Module):
         for level, move in zip(self.levels, self.moves, strict=True):
             self._table(level.prompt).thresholds[level.row] += move
         self.moves.zero_()
-        if self.steered:
+        if self.controlled:
             level = self.levels[turn]
             self.prices[turn] += TERMS[level.prompt].price_gain * (realised - level.target)

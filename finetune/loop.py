@@ -58,7 +58,7 @@ class Loop:
         self.controller = BudgetController(student.model.model, spans, settings.anneal)
         objective = Objective(student, self.controller, self.lm_weight, mixed=bool(batches.mix))
         self.objective, self.distils = processes.wrap(objective), objective.distils
-        self.optimiser = Optimiser(student, self.controller.moves, self._coordinates(), settings)
+        self.optimiser = Optimiser(student, self.controller.moves, self._preconditioners(), settings)
         self.trend = Trend("kl" if self.lm_weight < 1 else "lm_loss")
         student.learning()
 
@@ -164,7 +164,7 @@ class Loop:
             torch.manual_seed(hash((self.settings.seed, self.step, window)))
             yield
 
-    def _coordinates(self) -> dict[str, Preconditioner]:
+    def _preconditioners(self) -> dict[str, Preconditioner]:
         """From a little text, at the lowest budget, where the most units are routed."""
         found, count = dict[str, Preconditioner](), max(1, PROBE_TOKENS // self.batches.length)
         if self.processes.sharded:  # FSDP must see its root module called before any of the shards is
@@ -212,7 +212,7 @@ class Loop:
     def restore(self, metadata: dict[str, Any], tensors: Iterator[tuple[str, Tensor]]) -> None:
         self.step, self.seconds, self.tokens = metadata["step"], metadata["seconds"], metadata["tokens"]
         self.flops, self.controller.prices = metadata.get("flops", 0.0), metadata["prices"]
-        self.damps = metadata.get("damps", False)  # a run of release 0.1 goes on as it began
+        self.damps = metadata.get("damps", False)  # a run that was saved in version 1 goes on as it began
         self.optimiser.restore(metadata)
         self.load(tensors, self._tensors())
 

@@ -1,4 +1,4 @@
-"""The text that a run writes for itself: the varied share of its mixture, or all of it if there is no data."""
+"""The text that a run writes for itself: the synthetic share of its mixture, or all of it if there is no data."""
 
 import math
 from collections.abc import Iterator
@@ -60,12 +60,12 @@ def as_tensors(samples: Samples | None) -> list[tuple[str, Tensor]]:
 
 def saved_samples(tensors: Iterator[tuple[str, Tensor]]) -> Samples | None:
     found = {name: tensor for name, tensor in tensors if name.startswith("sampled")}
-    if "sampled" in found:  # by release 0.1
+    if "sampled" in found:  # in version 1 of the state
         return Samples.plain(found["sampled"])
     if not found:
         return None
     fields = {name.removeprefix("sampled."): tensor for name, tensor in found.items()}
-    return Samples(**fields, kinds=("varied",) * len(fields["ids"]))
+    return Samples(**fields, kinds=("synthetic",) * len(fields["ids"]))
 
 
 def check_length(text: Packed) -> None:

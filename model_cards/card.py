@@ -105,7 +105,7 @@ def _measurement(step: Step, steps: list[Step]) -> dict[str, Any]:
         "sampled": step.data == SAMPLED,
         "fitted_on": step.data in fitted_on,
     }
-    metadata |= dict.fromkeys(("prompt_budget", "realised_prompt_budget", "kinds"))  # which release 0.1 does not record
+    metadata |= dict.fromkeys(("prompt_budget", "realised_prompt_budget", "kinds"))  # which format 1 does not record
     return metadata | (step.results or {}) | {"data": step.data}
 
 

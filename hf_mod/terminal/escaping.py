@@ -1,4 +1,4 @@
-"""Keeping users' text, such as a file's name, from steering a terminal."""
+"""Keeping users' text, such as a file's name, from controlling a terminal."""
 
 import regex
 

@@ -68,7 +68,7 @@ def test_mix_zero_leaves_the_text_as_it_is_and_runs_no_model():
     assert rows(samples) | rows(held_out) <= {tuple(window.tolist()) for window in TEXT.windows(64)}
 
 
-def test_varied_text_makes_up_for_a_short_text():
+def test_synthetic_text_makes_up_for_a_short_text():
     samples, held_out = mixed_samples(small(), TOKENIZER, Tokens.from_ids(range(40)), 64 * 8, 64, 0)
     assert (len(samples), samples.kinds.count("text"), held_out.kinds.count("text")) == (8, 1, 0)
     assert samples[samples.kinds.index("text")].tokens == 40
@@ -147,6 +147,6 @@ def test_code_for_measuring_is_never_learnt_from():
     assert not learnt.keys() & kept.keys()
 
 
-def test_an_absurd_amount_of_varied_text_is_refused_before_any_is_written():
+def test_an_absurd_amount_of_synthetic_text_is_refused_before_any_is_written():
     with pytest.raises(MoDError, match="limit is 10,000,000"):
         mixed_samples(small(), TOKENIZER, TEXT, 10**12, 64, 0)

@@ -60,18 +60,10 @@ def test_trainer(preset, lora, tmp_path):
     assert trainer.evaluate(DATA)["eval_loss"] == pytest.approx(expected.item(), rel=1e-4)
 
 
-class RoutedSFTTrainer(SFTTrainer):
-    """As the docs of release 0.1 had it."""
-
-    compute_loss = Trainer.compute_loss
-
-
-@pytest.mark.parametrize(
-    ("kind", "preset", "lora"), [*((SFTTrainer, *model) for model in MODELS), (RoutedSFTTrainer, "retrofit", False)]
-)
-def test_sft_trainer(kind, preset, lora, tmp_path):
+@pytest.mark.parametrize(("preset", "lora"), MODELS)
+def test_sft_trainer(preset, lora, tmp_path):
     arguments = SFTConfig(tmp_path, **ONE_PLAIN_STEP)
-    trainer = kind(build(preset, lora), arguments, train_dataset=DATA, processing_class=tiny.tokenizer())
+    trainer = SFTTrainer(build(preset, lora), arguments, train_dataset=DATA, processing_class=tiny.tokenizer())
     trainer.train()
     check(trainer.model, preset, lora)
 

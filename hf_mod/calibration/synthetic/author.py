@@ -25,7 +25,7 @@ TOPICS = {
     "languages": (openings.LANGUAGES, 128),
 }
 ANSWER_TOKENS = 128
-SHORTEST_DOCUMENT = 32  # less room than this at a window's end is padded
+SHORTEST_DOCUMENT = 32  # less space than this at a window's end is padded
 DOCUMENT_TOKENS = 200  # in a request that the model answers by itself
 
 
