@@ -45,12 +45,13 @@ def test_a_version_1_adapter_computes_what_it_did(no_grad):
     )
 
 
-def test_a_version_1_run_goes_on_as_it_did(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(SAVED / "v1/run", tmp_path / "run"))
-    tiny.tokenizer().save_pretrained(shutil.copytree(SAVED / "v1/llama-retrofit", "model"))
+@pytest.mark.parametrize(("version", "model"), [("v1", "llama-retrofit"), ("v2", "llama-converted")])
+def test_a_saved_run_goes_on_as_it_did(version, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(SAVED / version / "run", tmp_path / "run"))
+    tiny.tokenizer().save_pretrained(shutil.copytree(SAVED / version / model, "model"))
     finetune("model", "out", resume=True)
     ours, theirs = (
-        [json.loads(row)["loss"] for row in Path(name).read_text().splitlines()]
+        [json.loads(row)[key] for row in Path(name).read_text().splitlines() for key in ("loss", "lm_loss")]
         for name in ("out/metrics.jsonl", "expected.jsonl")
     )
     assert ours == pytest.approx(theirs, rel=1e-2)
