@@ -12,7 +12,7 @@ from typing import Any
 from hf_mod.model.errors import MoDError
 
 Name = str | os.PathLike[str]  # a folder or a Hub id
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_ID = re.compile(r"(?!.*(--|\.\.|\.git$))(\w([\w.-]*\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)  # as the client checks it
 # PyTorch has an exception class only for an accelerator's memory. The rest are RuntimeErrors, told apart by wording.
 _NO_MEMORY = re.compile(
     r"out of memory|(can't|cannot|unable to|failed to) allocate|not enough memory|bad_alloc|calculation overflowed",
