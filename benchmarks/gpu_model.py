@@ -7,7 +7,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from hf_mod import MoDConfig, MoDForCausalLM
 from hf_mod.model.budgets import Setting, runs_dense
-from hf_mod.model.decoder import Decoder
+from hf_mod.model.modeling_mod import MoDModel
 
 # The capacities of SmolLM2-135M after `hf-mod convert`, in hundredths, for attention and then the MLP of each of its 30
 # layers: from `budget_table` at `BUDGET`, and from `prompt_table` at `PROMPT_BUDGET`.
@@ -55,7 +55,7 @@ def build() -> tuple[Any, Any]:
     return stock.eval(), model
 
 
-def _by_depth(decoder: Decoder, hundredths: str, budget: float) -> list[float]:
+def _by_depth(decoder: MoDModel, hundredths: str, budget: float) -> list[float]:
     """Each layer takes those at its depth. MLPs weigh more here, so a factor on the odds restores the budget."""
     real, depth = [int(share) / 100 for share in hundredths.split()], decoder.config.num_hidden_layers
     layers = [int((unit.layer + 0.5) * len(real) / 2 / depth) for unit in decoder.costs.units]
@@ -68,7 +68,7 @@ def _by_depth(decoder: Decoder, hundredths: str, budget: float) -> list[float]:
     return [1.0 if share is None else share for share in decoder.costs.solve(budget, scaled)]
 
 
-def _calibrate(decoder: Decoder, capacities: list[float], prompt: bool) -> None:
+def _calibrate(decoder: MoDModel, capacities: list[float], prompt: bool) -> None:
     """Unit by unit, put the threshold where it lets the capacity through."""
     routes, table = decoder.routing(prompt)
     batch = decoder.batch(torch.randint(decoder.config.vocab_size, (4, 1024)).to(decoder.device))

@@ -1,7 +1,7 @@
 """What passes and engines may use of `MoDModel`, which itself depends on them."""
 
-from collections.abc import Container
-from typing import Protocol
+from collections.abc import Callable, Container
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -20,11 +20,12 @@ class Decoder(Protocol):
     backbone: PreTrainedModel
     family: Family
     costs: Costs
-    routes: nn.ModuleDict
-    prompt_routes: nn.ModuleDict
+    routes: Any  # by a unit's name: its `Route`, or what an adapter has wrapped that in
+    prompt_routes: Any
     engine: str
     training: bool
     gradient_checkpointing: bool
+    _gradient_checkpointing_func: Callable[..., Any]
 
     def batch(
         self,

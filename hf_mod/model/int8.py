@@ -1,5 +1,7 @@
 """Layers with 8-bit weights. Here they are unpacked for each product; an engine reads them as they are stored."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -53,7 +55,7 @@ class Int8Linear(nn.Module):
 class Int8Embedding(nn.Module):
     """An embedding that a quantised head is tied to. Its vectors are float32."""
 
-    def __init__(self, original: nn.Embedding) -> None:
+    def __init__(self, original: Any) -> None:
         super().__init__()
         self.packed, self.scale = _pack(original.weight), getattr(original, "scalar_embed_scale", 1.0)  # Gemma's
 
