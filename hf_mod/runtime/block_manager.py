@@ -30,12 +30,12 @@ class BlockManager:
         sequence.blocks += self._take(needed)
         return True
 
-    def extend(self, sequence: Sequence) -> bool:
-        """Give it a slot for its newest token, if there is one to be had."""
-        if len(sequence.token_ids) > len(sequence.blocks) * self.size:
-            if not self._has(1):
+    def extend(self, sequence: Sequence, drafted: int = 0) -> bool:
+        """Give it slots for its newest token and so many more, if they are to be had."""
+        if (needed := -(-(len(sequence.token_ids) + drafted) // self.size) - len(sequence.blocks)) > 0:
+            if not self._has(needed):
                 return False
-            sequence.blocks += self._take(1)
+            sequence.blocks += self._take(needed)
         return True
 
     def catch_up(self, sequence: Sequence) -> None:

@@ -169,7 +169,8 @@ class Manager:
 
     def register_result_handler(self, request_id: str, callback: Callable[[GenerationOutput], None]) -> None:
         """That request's results go to `callback`, in the running event loop, and not to `get_result`."""
-        self._handlers[request_id] = partial(asyncio.get_running_loop().call_soon_threadsafe, callback)
+        loop = asyncio.get_running_loop()
+        self._handlers[request_id] = lambda result: loop.call_soon_threadsafe(callback, result)
 
     def warmup(self) -> None:
         if not self.runtime.busy and not self.is_running():

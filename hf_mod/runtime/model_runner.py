@@ -1,6 +1,7 @@
 """From a step's chunks to their logits: one flat batch, which an engine runs against the pool."""
 
 from collections import defaultdict
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -40,8 +41,8 @@ class ModelRunner:
             groups[budgets, chunk.sequence.long_rope, chunk.sequence.scores_prompt].append(chunk)
         return list(groups.values())
 
-    def run(self, chunks: list[Chunk]) -> list[Tensor | None]:
-        """For each chunk that reaches its sequence's end, the next token's logits. After an error it can run again."""
+    def run(self, chunks: list[Chunk]) -> list[Tensor]:
+        """Each chunk's logits, [chunk.logits, vocabulary]. After an error, the same chunks can run again."""
         forward, counts = self._prepare(chunks), [end - start for _, start, end in chunks]
         engine, fallback = choose(self.decoder.engine, self.decoder, forward)
         if engine.name != "cpu" and len(chunks) > 1 and max(counts) > 1:  # it would pad each row to the longest
@@ -56,10 +57,9 @@ class ModelRunner:
             chunk.sequence.engine, chunk.sequence.fallback = engine.name, fallback
             if chunk.sequence.scores_prompt:
                 self._score_prompt(chunk, hidden, engine)
-        whole = [end == len(sequence.token_ids) for sequence, _, end in chunks]
-        last = torch.from_numpy(np.cumsum(counts)[whole] - 1)
-        logits = iter(self.model.head(result.hidden[last], engine) if len(last) else ())
-        return [next(logits) if each else None for each in whole]
+        hidden = result.hidden[_last_tokens(chunks, 0)]
+        logits = self.model.head(hidden, engine) if len(hidden) else hidden
+        return list(logits.split([chunk.logits for chunk in chunks]))
 
     def _batch(self, chunks: list[Chunk]) -> Batch:
         """In the slot table, each row's cached tokens and its new ones both end at the right."""
@@ -68,7 +68,7 @@ class ModelRunner:
         for row, (sequence, start, end) in enumerate(chunks):
             slots = self.pool.slots(sequence, 0, end)
             table[row, past - start : past], table[row, start - end :] = slots[:start], slots[start:]
-            ids[row, start - end :] = sequence.token_ids[start:end]
+            ids[row, start - end :] = sequence.token_ids[start:end] + sequence.draft
         self.pool.point_at(table, past)
         device, mask = self.pool.device, torch.from_numpy(table >= 0) if len(chunks) > 1 else None
         batch, first = Batch(len(chunks), length, past, mask, None, device), chunks[0].sequence
@@ -97,9 +97,10 @@ class ModelRunner:
             forward.hold = BudgetController(
                 self.decoder.costs, settings, first.held_budget, batch, forward.cache, exempt
             )
-        if batch.length > 1 and all(each.routing.spares or end - start == 1 for each, start, end in chunks):
+        unwanted = [chunk for chunk in chunks if chunk.end - chunk.start > max(chunk.logits, 1)]
+        if unwanted and all(chunk.sequence.routing.spares for chunk in unwanted):
             forward.wanted = batch.first.clone()  # attention needs a query in each row
-            forward.wanted[np.cumsum(counts) - 1] = True
+            forward.wanted[_last_tokens(chunks, 1)] = True
         return forward
 
     def _note_shares(self, chunks: list[Chunk], forward: ForwardPass, result: Result) -> None:
@@ -123,3 +124,10 @@ class ModelRunner:
             scored += logprobs_of(
                 logits, sequence.token_ids[first + 1 : last + 1], sequence.params.prompt_logprobs or 0
             )
+
+
+def _last_tokens(chunks: list[Chunk], least: int) -> Tensor:
+    """Where in the batch the tokens stand that need logits, or each chunk's `least` last ones if those are more."""
+    ends = accumulate(end - start for _, start, end in chunks)
+    spans = (range(end - max(chunk.logits, least), end) for chunk, end in zip(chunks, ends, strict=True))
+    return torch.tensor([at for span in spans for at in span], dtype=torch.long)

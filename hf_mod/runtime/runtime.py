@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import zip_longest
 from numbers import Integral
 
 import torch
@@ -22,6 +23,7 @@ from hf_mod.runtime.routing import Routing
 from hf_mod.runtime.sampler import Sampler, SamplingParams, as_list
 from hf_mod.runtime.scheduler import Chunk, Scheduler
 from hf_mod.runtime.sequence import Output, Sequence
+from hf_mod.runtime.speculative import Drafter, check_speculate
 
 BLOCK_SIZE = 16  # tokens
 MAX_SEQUENCES = 128  # that run at once
@@ -43,11 +45,14 @@ class Runtime:
         cache_tokens: int | None = None,
         prefix_caching: bool = True,
         *,
+        speculate: str = "auto",
         defaults: GenerationConfig | None = None,
         block_size: int = BLOCK_SIZE,
         step_tokens: int | None = None,
         max_sequences: int | None = None,
     ) -> None:
+        check_speculate(speculate)
+        self.speculates = speculate == "auto"
         self.model, self.tokenizer, self.defaults = model, tokenizer, defaults or model.generation_config
         self.pool = KVPool(model.model, model.device, block_size, cache_tokens)
         self.runner = ModelRunner(model, self.pool)
@@ -82,7 +87,9 @@ class Runtime:
                 self.tokenizer, stops, params.include_stop, prompt if continues else (), params.shown
             )
         max_tokens = self.max_tokens - len(prompt) if params.max_tokens is None else params.max_tokens
-        return Sequence(prompt, max_tokens, sampler, detokenizer, routing, cache_salt, on_output)
+        sequence = Sequence(prompt, max_tokens, sampler, detokenizer, routing, cache_salt, on_output)
+        sequence.drafter = Drafter() if self.speculates else None
+        return sequence
 
     def _check(self, prompt: list[int], params: SamplingParams) -> None:
         wanted, vocabulary = 1 if params.max_tokens is None else params.max_tokens, self.model.config.vocab_size
@@ -158,19 +165,23 @@ class Runtime:
             except Exception as error:
                 self._end(chunk.sequence, error)
 
-    def _advance(self, chunk: Chunk, logits: Tensor | None) -> None:
-        sequence, start, end = chunk
-        self.scheduler.blocks.advance(sequence, end - start)
-        self.pool.account(sequence, end)
-        if logits is None:
-            return
-        long_rope, output = sequence.long_rope, sequence.extend(logits)
-        if output.finish_reason is not None:
-            self.scheduler.remove(sequence)
-        elif sequence.long_rope != long_rope:
-            self.scheduler.restart(sequence)
-        if sequence.on_output is not None:
-            sequence.on_output(output)
+    def _advance(self, chunk: Chunk, logits: Tensor) -> None:
+        """A drafted token that the sampler chooses too has run already, and its logits give the next one."""
+        sequence, ran = chunk.sequence, chunk.end - chunk.start - len(chunk.sequence.draft)
+        for scores, drafted in zip_longest(logits, [*sequence.draft, None]):
+            self.scheduler.blocks.advance(sequence, ran)
+            self.pool.account(sequence, sequence.computed)
+            if scores is None:  # the prompt goes on
+                return
+            long_rope, output, ran = sequence.long_rope, sequence.extend(scores), 1
+            if output.finish_reason is not None:
+                self.scheduler.remove(sequence)
+            elif sequence.long_rope != long_rope:
+                self.scheduler.restart(sequence)
+            if sequence.on_output is not None:
+                sequence.on_output(output)
+            if output.finish_reason is not None or output.token != drafted:
+                return
 
     def _end(self, sequence: Sequence, error: BaseException | None) -> None:
         """With an error, or for None as cancelled."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from hf_mod.runtime.block_manager import BlockManager
 from hf_mod.runtime.sequence import Sequence
+from hf_mod.runtime.speculative import worthwhile_chance
 
 PATIENCE = 4  # steps in a row for which a long prompt gives way to later, shorter requests
 QUEUE_PATIENCE = 16  # later requests that are admitted ahead of one that does not fit in the pool yet
@@ -16,11 +17,16 @@ _arrival = attrgetter("arrival")
 
 
 class Chunk(NamedTuple):
-    """A sequence's part of a step: its tokens from `start` to `end`."""
+    """A sequence's part of a step: its tokens from `start` to `end`. The last of them may be its draft."""
 
     sequence: Sequence
     start: int
     end: int
+
+    @property
+    def logits(self) -> int:
+        """How many of its last tokens need their logits."""
+        return max(0, self.end + 1 - len(self.sequence.token_ids))
 
 
 class Scheduler:
@@ -51,11 +57,21 @@ class Scheduler:
         if not self._extend():
             self._admit()
         for sequence in self.running:
+            sequence.draft = []
             if sequence.remaining > 1:
                 self.blocks.catch_up(sequence)
         chunks = [Chunk(each, each.computed, each.computed + 1) for each in self.running if each.remaining == 1]
         self._add_prompts(chunks, [each for each in self.running if each.remaining > 1])
-        return chunks
+        if all(start + 1 == len(each.token_ids) > each.prompt_length for each, start, _ in chunks):
+            return [self._with_draft(chunk, worthwhile_chance(len(chunks))) for chunk in chunks]
+        return chunks  # beside a prompt, the step is bound by arithmetic, and a draft would gain nothing
+
+    def _with_draft(self, chunk: Chunk, least_chance: float) -> Chunk:
+        draft = chunk.sequence.propose(least_chance)
+        if not draft or not self.blocks.extend(chunk.sequence, len(draft)):
+            return chunk
+        chunk.sequence.draft = draft
+        return chunk._replace(end=chunk.end + len(draft))
 
     def _extend(self) -> bool:
         """Find a slot for each newest token. Returns whether the latest arrivals had to give up theirs for it."""

@@ -13,6 +13,7 @@ from hf_mod.runtime.detokenizer import Detokenizer
 from hf_mod.runtime.realised import Spending, realised_budgets
 from hf_mod.runtime.routing import Routing
 from hf_mod.runtime.sampler import Logprob, Sampler, logprobs_of
+from hf_mod.runtime.speculative import Drafter
 
 
 class Output(NamedTuple):
@@ -61,6 +62,7 @@ class Sequence(Completion):
         computed: How many of its tokens have their keys and values in the pool.
         blocks: Its block table: the pool's blocks that hold them, in order.
         hashes: Those of its full blocks, as far as they have been needed.
+        draft: Tokens that may follow, which its next pass checks. They come from its `drafter`, if it has one.
         cached_tokens: How many of the prompt's tokens came from the prefix cache.
         overtaken: How often later requests have gone first, since it last had its turn.
         shares: For its tokens so far, in pieces of [tokens, routed units]: how much of each unit each ran.
@@ -81,6 +83,8 @@ class Sequence(Completion):
         super().__init__(prompt, max_tokens, sampler, detokenizer)
         self.routing, self.cache_salt, self.on_output = routing, cache_salt, on_output
         self.arrival = self.computed = self.cached_tokens = self.overtaken = self.accounted = 0
+        self.drafter: Drafter | None = None
+        self.draft: list[int] = []
         self.blocks: list[int] = []
         self.hashes: list[bytes] = []
         self.shares: list[np.ndarray] = []
@@ -95,6 +99,14 @@ class Sequence(Completion):
     def remaining(self) -> int:
         """The tokens that have to run before the next one can be chosen."""
         return len(self.token_ids) - self.computed
+
+    def propose(self, least_chance: float) -> list[int]:
+        """A draft that stays within the answer, and on one side of LongRoPE's switch."""
+        if self.drafter is None or self.engine != "cpu":  # only that engine runs rows of several lengths in one pass
+            return []
+        end, switch = self.prompt_length + self.max_tokens - 1, self.routing.rope_switch
+        end = end if switch is None or self.long_rope else min(end, switch)
+        return self.drafter.propose(self.token_ids, end - len(self.token_ids), least_chance)
 
     @property
     def long_rope(self) -> bool:

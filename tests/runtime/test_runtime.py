@@ -12,6 +12,7 @@ from alone import by_itself, check_blocks, request, result, run
 from hf_mod import MoDError
 from hf_mod.runtime.runtime import Runtime
 from hf_mod.runtime.sampler import SamplingParams
+from hf_mod.runtime.speculative import Drafter
 
 BUDGETS = [
     {"budget": budget, "prompt_budget": prompt_budget}
@@ -128,6 +129,35 @@ def test_the_least_recently_used_blocks_go_first_and_from_the_end():
     runtime = Runtime(model_of("dropped"), cache_tokens=88, block_size=8)
     first, second, third = (TEXT[start : start + 33] for start in (0, 100, 200))
     assert [cached_after(runtime, ids) for ids in (first, second, first, third, first, second)] == [0, 0, 32, 0, 32, 16]
+
+
+@pytest.mark.parametrize("kind", [kind for kind in MODELS if "experts" not in kind])
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_drafts_save_steps_and_change_no_answer(kind, temperature):
+    """The same seed gives the same sample, which is more than the same distribution."""
+    params = SamplingParams(40, temperature=temperature, seed=1, logit_bias={7: 30, 9: 28}, logprobs=1)
+    said, steps = [], []
+    for speculate in "off", "auto":
+        runtime, outputs = Runtime(model_of(kind), speculate=speculate, block_size=4), [[], []]
+        asked = zip((PROMPTS[0], PROMPTS[1]), MODELS[kind][1], outputs, strict=False)
+        sequences = [runtime.sequence(ids, params, on_output=own.append, **budgets) for ids, budgets, own in asked]
+        run(runtime, *sequences)
+        values = [output.logprob.value for own in outputs for output in own]
+        said.append(([each.answer_ids for each in sequences], values, sequences[0].realised_budgets))
+        steps.append(runtime.steps)
+    assert said[1] == (said[0][0], pytest.approx(said[0][1], abs=1e-3), pytest.approx(said[0][2]))
+    assert steps[1] < steps[0]
+
+
+def test_a_drafter_copies_a_quote_and_gives_up_where_it_is_wrong():
+    assert Drafter().propose(TEXT[:50] + TEXT[10:20], 5, 0.2) == TEXT[20:25]
+    assert Drafter().propose(TEXT[:50] + TEXT[10:20], 5, 0.9) == []
+    drafter, draw, text, drafts = Drafter(), random.Random(0), [], []
+    for _ in range(1500):
+        text.append(draw.randrange(12))
+        drafts.append(drafter.propose(text, 5, 0.2))
+    assert any(drafts[:300])
+    assert sum(map(len, drafts[-500:])) < 25
 
 
 def test_the_prefix_cache_can_be_turned_off():
