@@ -13,6 +13,7 @@ from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.quantize import check_method, quantized
 from hf_mod.runtime.runtime import Runtime
+from hf_mod.runtime.speculative import check_speculate
 from hf_mod.terminal.escaping import inert
 
 __all__ = ["generate"]
@@ -38,6 +39,7 @@ def generate(
     quantize: str | None = None,
     seed: int = 0,
     engine: str | None = None,
+    speculate: str = "auto",
 ) -> dict[str, Any]:
     """Returns the new "text", its number of "tokens", the "realised_budget" of the passes that wrote it, the "engine"
     that ran them, and as "fallback" the reason if "auto" had to take the PyTorch reference.
@@ -53,6 +55,7 @@ def generate(
     decoding = Decoding(max_new_tokens, temperature, repetition_penalty, seed)
     check_string("PROMPT", prompt)
     check_method(quantize)
+    check_speculate(speculate)
     config, tokenizer = runnable_config(model, budget, capacity, prompt_budget), load_tokenizer(model, tokenizer)
     chat = uses_template(tokenizer, chat)
     if system is not None and not chat:
@@ -63,7 +66,7 @@ def generate(
 
     routed = routed_model(model, budget, device, dtype, hold_budget, capacity, engine, prompt_budget)
     routed = routed if quantize is None else quantized(routed, quantize)
-    runtime = Runtime(routed, tokenizer, len(ids) + max_new_tokens, prefix_caching=False)
+    runtime = Runtime(routed, tokenizer, len(ids) + max_new_tokens, prefix_caching=False, speculate=speculate)
     if stream and not chat:
         _print(prompt)
     answer = decoding.answer(runtime, ids, not chat, _print if stream else None)

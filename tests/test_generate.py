@@ -99,7 +99,7 @@ def test_inherited_generation_settings_leave_the_loop_as_it_is(inherited):
     expected = continued(model)
     model.generation_config = GenerationConfig(**model.generation_config.to_diff_dict() | inherited)
     model.get_input_embeddings().register_forward_pre_hook(lambda module, inputs: lengths.append(inputs[0].numel()))
-    assert continued(model)["text"] == expected["text"]
+    assert continued(model, speculate="off")["text"] == expected["text"]
     assert lengths == [11] + [1] * 11
     lengths.clear()
     bench(model, prompt_tokens=8, new_tokens=2, runs=1, tokenizer=tiny.tokenizer())

@@ -13,9 +13,16 @@ from hf_mod.runtime.runtime import Runtime
 class Conversation:
     """Each answer is the one that the whole conversation would get without a cache, at the model's budgets."""
 
-    def __init__(self, model: MoDForCausalLM, tokenizer: Any, decoding: Decoding, system: str | None = None) -> None:
+    def __init__(
+        self,
+        model: MoDForCausalLM,
+        tokenizer: Any,
+        decoding: Decoding,
+        system: str | None = None,
+        speculate: str = "auto",
+    ) -> None:
         self.model, self.tokenizer, self.decoding, self.system = model, tokenizer, decoding, system
-        self.runtime = Runtime(model, tokenizer)
+        self.runtime = Runtime(model, tokenizer, speculate=speculate)
         self.clear()
 
     def clear(self) -> None:

@@ -31,6 +31,7 @@ def command(
     dtype: options.InferenceDtype = None,
     engine: options.Engine = "auto",
     quantize: options.Quantize = None,
+    speculate: options.Speculate = "auto",
     seed: options.Seed = 0,
 ) -> None:
     """Talk with a chat model in the terminal. Each line is a turn."""
@@ -40,15 +41,18 @@ def command(
     from hf_mod.checkpoint.loading import routed_model
     from hf_mod.checkpoint.text import load_tokenizer
     from hf_mod.quantize import check_method, quantized
+    from hf_mod.runtime.speculative import check_speculate
 
     check_method(quantize)
+    check_speculate(speculate)
     config, tokenizer = runnable_config(model, budget, None, prompt_budget), load_tokenizer(model)
     if not tokenizer.chat_template:
         raise MoDError(f"{model} has no chat template. Use `hf-mod generate` to continue a text.")
     max_new_tokens = min(256, config.max_position_embeddings // 4) if max_new_tokens is None else max_new_tokens
     decoding = Decoding(max_new_tokens, temperature, repetition_penalty, seed)
     routed = routed_model(model, budget, device, dtype, hold_budget, None, engine, prompt_budget)
-    _talk(Conversation(routed if quantize is None else quantized(routed, quantize), tokenizer, decoding, system))
+    routed = routed if quantize is None else quantized(routed, quantize)
+    _talk(Conversation(routed, tokenizer, decoding, system, speculate))
 
 
 def _talk(conversation: "Conversation") -> None:

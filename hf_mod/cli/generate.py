@@ -22,6 +22,7 @@ def command(
     dtype: options.InferenceDtype = None,
     engine: options.Engine = "auto",
     quantize: options.Quantize = None,
+    speculate: options.Speculate = "auto",
     seed: options.Seed = 0,
 ) -> None:
     """Continue a prompt, or answer it if the model is a chat model."""
@@ -44,6 +45,7 @@ def command(
         dtype=dtype,
         engine=engine,
         quantize=quantize,
+        speculate=speculate,
         seed=seed,
     )
     note(f"[{cost(result)}, on {options.engine_used(result)}]")

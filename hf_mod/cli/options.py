@@ -36,6 +36,7 @@ InferenceDtype = Annotated[
 ]
 Engine = Annotated[str, Option(help="auto, torch, cpu or cuda. auto takes the fastest that can run each pass.")]
 Quantize = Annotated[str | None, Option(help="int8 stores the backbone's matrices in 8 bits.")]
+Speculate = Annotated[str, Option(help="auto drafts tokens from the text so far, which changes no answer. Or off.")]
 RepetitionPenalty = Annotated[float | None, Option(help="Above 1, discourages tokens seen before.")]
 Chat = Annotated[bool | None, Option(help="Use the chat template. [default: if there is one]")]
 System = Annotated[str | None, Option(help="A system prompt.")]

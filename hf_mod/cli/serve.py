@@ -26,6 +26,7 @@ def command(
     dtype: options.InferenceDtype = None,
     engine: options.Engine = "auto",
     quantize: options.Quantize = None,
+    speculate: options.Speculate = "auto",
 ) -> None:
     """Serve a model with OpenAI's API. A request may carry its own budget and prompt_budget."""
     from hf_mod.serve import serve
@@ -49,4 +50,5 @@ def command(
         dtype=dtype,
         engine=engine,
         quantize=quantize,
+        speculate=speculate,
     )

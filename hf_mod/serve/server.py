@@ -15,6 +15,7 @@ from hf_mod.checkpoint.text import load_tokenizer
 from hf_mod.model.errors import MoDError
 from hf_mod.quantize import check_method, quantized
 from hf_mod.runtime.runtime import Runtime
+from hf_mod.runtime.speculative import check_speculate
 from hf_mod.terminal.progress import note
 
 _EXTRA = "fastapi", "llguidance", "prometheus_client", "uvicorn"
@@ -40,6 +41,7 @@ def serve(
     dtype: str | None = None,
     quantize: str | None = None,
     engine: str | None = None,
+    speculate: str = "auto",
 ) -> None:
     """Serve this model until the process is interrupted. The budgets are for requests that name none.
 
@@ -53,6 +55,7 @@ def serve(
     from hf_mod.serve.service import Service
 
     check_method(quantize)
+    check_speculate(speculate)
     check_count("--max-queue", max_queue)
     if cache_tokens is not None:
         check_count("--cache-tokens", cache_tokens, 2)
@@ -69,7 +72,7 @@ def serve(
     with _listening(family, address) as listener:
         routed: Any = routed_model(model, budget, device, dtype, hold_budget, None, engine, prompt_budget)
         routed = routed if quantize is None else quantized(routed, quantize)
-        service = Service(name, Runtime(routed, tokenizer, cache_tokens, prefix_cache), max_queue)
+        service = Service(name, Runtime(routed, tokenizer, cache_tokens, prefix_cache, speculate=speculate), max_queue)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
         server = Server(service, access, shutdown_timeout, lambda: note(f"Serving {name} at {url}"))
         with suppress(KeyboardInterrupt):  # Uvicorn raises the signal again, once it has shut down in order
