@@ -13,7 +13,8 @@ from hf_mod.model.errors import MoDError
 
 LARGEST = 10**18  # with room to spare in 64 bits
 
-_P, _R = ParamSpec("_P"), TypeVar("_R")
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 _BUILT_IN = NoneType, int, float, complex, str, bytes, list, tuple, set, dict
 _WORDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text", os.PathLike: "a path"}
 _SURROGATE = re.compile(r"[\ud800-\udfff]")

@@ -97,8 +97,11 @@ def read_references(cell: Any, where: str) -> list[str]:
 def numberings(questions: Iterable[tuple[Choices, list[str]]]) -> list[str]:
     """How a file's references may name their choices. It takes many rows to tell: 2 can be a text or a position."""
     given = [(choices, each) for choices, references in questions if choices for each in references]
-    fitting = [way for way in ("label", "text", "from 0", "from 1") if all(_named(c, r, way) for c, r in given)]
-    return fitting[:1] if {"label", "text"} & set(fitting) else fitting
+    readings: dict[tuple[str | None, ...], str] = {}
+    for way in "label", "text", "from 0", "from 1":
+        if all(texts := tuple(_named(choices, reference, way) for choices, reference in given)):
+            readings.setdefault(texts, way)
+    return ["label"] if "label" in readings.values() else list(readings.values())
 
 
 def chosen_text(choices: Choices, reference: str, ways: list[str], where: str) -> str:
@@ -106,7 +109,7 @@ def chosen_text(choices: Choices, reference: str, ways: list[str], where: str) -
     if len(ways) > 1:
         raise MoDError(
             f"{where} gives its right choice as the number {reference}, and no row shows whether the choices count "
-            "from 0 or from 1. Give each right choice by its letter or its text."
+            "from 0 or from 1, or whether that is a choice's text. Give each right choice by its letter."
         )
     if text := next(filter(None, (_named(choices, reference, way) for way in (*ways, "text", "label"))), None):
         return text

@@ -10,11 +10,13 @@ from hf_mod.evaluation.words import Term, terms
 
 _ARTICLES = "a", "an", "the"
 _TRUTH: dict[Term, bool] = {"yes": True, "true": True, "no": False, "false": False}
-_WORKING = regex.compile(r"=\s*[-\p{Sc}]*\d|(?:^|[.!?]\s)\W*(?:So|Therefore|Thus|Hence|In total)\b", regex.MULTILINE)
+_WORKING = regex.compile(
+    r"=\s*[-\p{Sc}]*\d|(?:^|[.!?]\s)\W{0,8}(?:So|Therefore|Thus|Hence|In total)\b", regex.MULTILINE
+)
 _SENTENCE_END = regex.compile(r"(?<=[.!?])\s|[\n。]")
 _LEADING_LABEL = regex.compile(r"\W*(\w+)\**(?:[.:)\]](?!\w)|\s*(?:\n|\Z))")
 # A capital letter on its own, but not the article that opens a sentence, nor the pronoun.
-_LETTER = regex.compile(r"(?<![\p{Latin}\d'.-])(?!(?<=(?:^|[.!?\n])\W*)A (?!is\b)\w|I[' ]\w)[A-Z](?![\p{Latin}\d])")
+_LETTER = regex.compile(r"(?<![\p{Latin}\d'.-])(?!(?<=(?:^|[.!?\n])\W{0,8})A (?!is\b)\w|I[' ]\w)[A-Z](?![\p{Latin}\d])")
 
 
 def is_right(answer: str, reference: str, choices: Mapping[str, str] | None = None) -> bool:
@@ -64,6 +66,6 @@ def _picked(text: str, choices: Mapping[str, str]) -> set[str]:
 
 def _labels(text: str, labels: Collection[str]) -> set[str]:
     if (leading := _LEADING_LABEL.match(text)) and leading[1].upper() in labels:
-        listed = {match[1] for match in regex.finditer(r"(?m)^\W*(\w)[.)]\s", text) if match[1] in labels}
+        listed = {match[1] for match in regex.finditer(r"(?m)^\W{0,8}(\w)[.)]\s", text) if match[1] in labels}
         return listed | {leading[1].upper()}  # to repeat the list of choices is to pick none
     return {letter for letter in _LETTER.findall(text) if letter in labels}

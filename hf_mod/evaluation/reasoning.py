@@ -5,11 +5,13 @@ from typing import Any
 
 import regex
 
+from hf_mod.runtime.detokenizer import Detokenizer, vocabulary_of
+
 _OPENS = regex.compile(r"<(?:think|thinking|reasoning)>|\[THINK\]")
 _CLOSES = regex.compile(r"</(?:think|thinking|reasoning)>|\[/THINK\]")
-_NEXT_QUESTION = regex.compile(r"(?<=\S\s*)\n(?:Question|Q):")  # a base model goes on with questions of its own
+_NEXT_QUESTION = regex.compile(r"\n(?:Question|Q):")  # a base model goes on with questions of its own
 _MARKED = (
-    regex.compile(r"\\boxed\s*(\{((?:[^{}]++|(?1))*+)\})"),
+    regex.compile(r"\\boxed\s*(\{)((?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+)\}"),
     regex.compile(r"(<answer>)(.*?)(?:</answer>|\Z)", regex.DOTALL),
     regex.compile(r"(?<!#)(####)[ \t]*+([^\n#]++)\s*\Z"),  # GSM8K
 )
@@ -19,14 +21,13 @@ _ANNOUNCED = regex.compile(
 )
 
 
-def decode_answer(tokenizer: Any, prompt: Sequence[int], new: Sequence[int]) -> str:
+def decode_answer(tokenizer: Any, prompt: Sequence[int], new: Sequence[int], continues: bool = False) -> str:
     """The new text. Its reasoning keeps its tags, also if they are special tokens or the chat template opened it."""
-    special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-    hidden = [each for each in special if not _OPENS.fullmatch(each) and not _CLOSES.fullmatch(each)]
-    skipped = set(tokenizer.convert_tokens_to_ids(hidden))
+    special = vocabulary_of(tokenizer).special
+    tags = [token for token, text in special.items() if _OPENS.fullmatch(text) or _CLOSES.fullmatch(text)]
+    detokenizer = Detokenizer(tokenizer, after=prompt if continues else (), shown=tags)
     opened = regex.search(rf"(?:{_OPENS.pattern})\s*\Z", tokenizer.decode(prompt[-16:]))
-    text = tokenizer.decode([each for each in new if each not in skipped], clean_up_tokenization_spaces=False)
-    return (opened[0] if opened else "") + text
+    return (opened[0] if opened else "") + "".join(map(detokenizer.add, new)) + detokenizer.add(None, last=True)
 
 
 def is_unfinished(text: str) -> bool:
@@ -37,7 +38,7 @@ def is_unfinished(text: str) -> bool:
 def final_answer(text: str) -> tuple[str, bool]:
     """The part to judge, and whether the text itself marks that part as its answer."""
     text = _OPENS.split(_CLOSES.split(text)[-1])[0]
-    text = _NEXT_QUESTION.split(text)[0]
+    text = _NEXT_QUESTION.split(text.strip())[0]
     for pattern in _MARKED:
         if found := pattern.findall(text):
             return found[-1][1], True

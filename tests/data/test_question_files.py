@@ -105,6 +105,7 @@ def test_text_in_a_list_is_named_when_it_is_left_out(tmp_path):
     ("row", "reference_column", "message"),
     [
         (ASKED | {"choices": ["x", "y", "z"], "answer": 1}, None, "whether the choices count from 0 or from 1"),
+        (ASKED | {"choices": [2, 3, 4], "answer": 2}, None, "whether that is a choice's text"),
         (ASKED | {"choices": ["x", "y"], "answer": -1}, None, "not one of its choices"),
         (ASKED | {"choices": [["x"], ["y"]]}, None, '"choices" is nested'),
         (ASKED | {"answer": {"span": 1}}, None, '"answer" is nested'),
