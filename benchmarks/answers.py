@@ -20,6 +20,7 @@ from results import Results, markdown, stamp
 
 from hf_mod import MoDForCausalLM
 from hf_mod.calibration.sampling import spaced
+from hf_mod.chat.template import ChatTemplate
 from hf_mod.checkpoint.loading import routed_model
 from hf_mod.checkpoint.text import load_tokenizer
 from hf_mod.cli.allocator import reuse_freed_memory
@@ -131,7 +132,7 @@ class Examiner:
             if not tokenizer.chat_template:
                 return tokenizer(request + "\nAnswer:")["input_ids"]
             turn = [{"role": "user", "content": request}]
-            return tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
+            return ChatTemplate(tokenizer).encode(turn)
 
         passage, texts = self.passages[at], []
         if place != "alone":

@@ -17,7 +17,6 @@ from hf_mod.checkpoint.views import without_routing
 from hf_mod.data import Data, describe_data
 from hf_mod.data.columns import listed
 from hf_mod.data.prompts import Prompt, read_prompts
-from hf_mod.data.templates import TEMPLATE_ERRORS
 from hf_mod.evaluation.differences import differences
 from hf_mod.evaluation.marking import is_right
 from hf_mod.evaluation.reasoning import decode_answer, is_unfinished
@@ -79,14 +78,15 @@ def compare(
     capacity = 2 * (max(map(len, encoded)) + max_new_tokens)  # so that questions on one passage share its blocks
     runtime = Runtime(routed, tokenizer, capacity)
     answer_dense: Callable[[list[int]], Completion] = (
-        partial(decoding.answer, Runtime(dense, tokenizer, capacity))
+        partial(decoding.answer, Runtime(dense, tokenizer, capacity), continues=not chat)
         if isinstance(dense, MoDForCausalLM)
-        else partial(decoding.stock_answer, dense, tokenizer)
+        else partial(decoding.stock_answer, dense, tokenizer, continues=not chat)
     )
     answers, reports = list[dict[str, Any]](), []
     for prompt, ids in track(list(zip(prompts, encoded, strict=True)), "Answering"):
-        theirs, ours = answer_dense(ids), decoding.answer(runtime, ids)
-        texts = (decode_answer(tokenizer, ids, each.answer_ids) for each in (theirs, ours))
+        theirs, ours = answer_dense(ids), decoding.answer(runtime, ids, not chat)
+        said = ([token for token in each.answer_ids if token not in each.sampler.ends] for each in (theirs, ours))
+        texts = (decode_answer(tokenizer, ids, new, not chat) for new in said)
         answers.append(_answer(len(answers) + 1, prompt, *texts) | {"prompt_tokens": len(ids)})
         reports.append(ours.spending)
     answers.sort(key=lambda each: (not each["dense_right"] or each["routed_right"], each["likeness"]))
@@ -136,8 +136,6 @@ def _encode(prompt: Prompt, chat: bool, decoding: Decoding, tokenizer: Any, conf
         check_vocabulary(max(ids), config)
     except MoDError as error:
         raise MoDError(f"{prompt.where}: {error}") from None
-    except TEMPLATE_ERRORS as error:
-        raise MoDError(f"{prompt.where} does not fit the model's chat template ({error}). Fix or remove it.") from error
     return ids
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from hf_mod.chat.call_formats import Schemas, call_format
-from hf_mod.chat.parsing import AnswerParser, DeclaredParser
+from hf_mod.chat.parsing import AnswerParser, DeclaredParser, Tags
 from hf_mod.model.errors import MoDError
 
 _REASONING_TAGS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
@@ -32,9 +32,12 @@ class AnswerFormat:
             return self._ids([token for token in self.added if token in str(self.tokenizer.response_template)])
         return self._ids([*(self.tags or ()), *(self.calls.tags if self.calls and callable_tools else ())])
 
-    def is_reasoning(self, prompt: list[int]) -> bool:
-        """Whether the template itself has opened the reasoning."""
-        return self.tags is not None and self.tokenizer.decode(prompt[-_PROMPT_END:]).rstrip().endswith(self.tags[0])
+    def reasoning_after(self, prompt: list[int]) -> tuple[Tags | None, bool]:
+        """The tags of the reasoning that may follow, and whether the template has opened it. It may have closed it."""
+        end = self.tokenizer.decode(prompt[-_PROMPT_END:]).rstrip() if self.tags else ""
+        return (
+            (self.tags, end.endswith(self.tags[0])) if self.tags and not end.endswith(self.tags[1]) else (None, False)
+        )
 
     def parser(
         self, prompt: list[int], tools: Schemas, text_before_calls: bool
@@ -43,9 +46,7 @@ class AnswerFormat:
             return DeclaredParser(self.tokenizer, prompt, [{"name": name, "parameters": tools[name]} for name in tools])
         if not (self.tags or tools):
             return None
-        return AnswerParser(
-            self.tags, self.is_reasoning(prompt), self.calls if tools else None, tools, text_before_calls
-        )
+        return AnswerParser(*self.reasoning_after(prompt), self.calls if tools else None, tools, text_before_calls)
 
     def _ids(self, tags: list[str]) -> list[int]:
         return [self.added[tag] for tag in tags if tag in self.added]

@@ -19,8 +19,10 @@ class Server(uvicorn.Server):
     """Requests that arrive during the warm-up wait for it."""
 
     def __init__(self, service: Service, access: Access, shutdown_timeout: float, on_ready: Callable[[], None]) -> None:
-        quiet = {"log_level": "warning", "access_log": False, "proxy_headers": False, "lifespan": "off", "ws": "none"}
-        super().__init__(uvicorn.Config(build_app(service, access), timeout_keep_alive=KEEP_ALIVE_SECONDS, **quiet))
+        app = build_app(service, access)
+        super().__init__(
+            uvicorn.Config(app, ws="none", lifespan="off", log_level="warning", timeout_keep_alive=KEEP_ALIVE_SECONDS)
+        )
         self.service, self.shutdown_timeout, self.on_ready = service, shutdown_timeout, on_ready
         self.failure: Exception | None = None
 

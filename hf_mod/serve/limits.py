@@ -91,7 +91,7 @@ def parse_json(text: str | bytes, name: str) -> Any:
         value = from_json(text, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         raise too_deep if "recursion" in str(error) else MoDError(f"{name} is not valid JSON: {error}.") from None
-    level = [[value]]
+    level: list[Any] = [[value]]
     for _ in range(DEPTH + 1):
         items = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
         if not (level := [item for item in items if isinstance(item, dict | list)]):

@@ -33,10 +33,10 @@ class Metrics:
         self.queued = self._seconds("vllm:request_queue_time_seconds", "Spent waiting for a turn.")
         self.prompt_size = self._of(Histogram, "vllm:request_prompt_tokens", "A prompt's tokens.", buckets=_TOKENS)
         self.size = self._of(Histogram, "vllm:request_generation_tokens", "An answer's tokens.", buckets=_TOKENS)
-        labels, own = ["model_name", "finished_reason"], {"registry": self.registry}
-        self.ended = Counter("vllm:request_success", "Requests that have ended.", labels, **own)
+        labels = "model_name", "finished_reason"
+        self.ended = Counter("vllm:request_success", "Requests that have ended.", labels, registry=self.registry)
         described = "hf_mod:realised_budget", "The share of the dense FLOPs that a request spent."
-        self.budgets = Histogram(*described, ["model_name", "part"], buckets=_SHARES, **own)
+        self.budgets = Histogram(*described, ["model_name", "part"], buckets=_SHARES, registry=self.registry)
 
     def _of(self, kind: Any, name: str, meaning: str, **options: Any) -> Any:
         return kind(name, meaning, ["model_name"], registry=self.registry, **options).labels(self.model)

@@ -1,7 +1,7 @@
 """The requests of OpenAI's chat completions and completions, with vLLM's extensions and our budgets."""
 
 from itertools import groupby
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -27,7 +27,7 @@ class Request(Fields):
 
 
 class GenerationRequest(Request):
-    ignored = (
+    ignored: ClassVar[tuple[str, ...]] = (
         *("user", "safety_identifier", "metadata", "store", "service_tier", "request_id", "prediction"),
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
     )

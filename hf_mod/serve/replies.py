@@ -89,8 +89,8 @@ class _ChoicesReply(Reply):
         return entry and {"index": choice.index, **entry, "finish_reason": choice.finish_reason}
 
     def _chunk(self, choices: list[Json], usage: bool = False) -> str:
-        usage = usage or self.request.stream_options.continuous_usage_stats
-        return f"data: {to_json(self.head | {'choices': choices, 'usage': self.generation.usage() if usage else None})}\n\n"
+        counted = self.generation.usage() if usage or self.request.stream_options.continuous_usage_stats else None
+        return f"data: {to_json(self.head | {'choices': choices, 'usage': counted})}\n\n"
 
 
 class ChatReply(_ChoicesReply):

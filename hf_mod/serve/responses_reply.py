@@ -71,11 +71,12 @@ class ResponsesReply(Reply):
 
     def _open(self, part: Part) -> list[tuple[str, Json]]:
         self.kind, self.texts = part.kind, []
-        prefix, fields = {
+        blank: dict[str, tuple[str, Json]] = {
             "content": ("msg", {"type": "message", "role": "assistant", "content": []}),
             "reasoning": ("rs", {"type": "reasoning", "summary": [], "content": []}),
             "call": ("fc", {"type": "function_call", "call_id": call_id(), "name": part.name, "arguments": ""}),
-        }[part.kind]
+        }
+        prefix, fields = blank[part.kind]
         self.items.append({"id": f"{prefix}_{secrets.token_hex(12)}", "status": "in_progress", **fields})
         return [self._item_event("added"), *self._part_events("added", "")]
 

@@ -30,8 +30,13 @@ def build_app(service: Service, access: Access) -> FastAPI:
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_such_route})
     app.add_middleware(Door, access=access, max_queue=service.max_queue)
     if access.origins:
-        anything = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}
-        app.add_middleware(CORSMiddleware, allow_origins=access.origins, **anything)
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=access.origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
 
     async def answer(http: Request, kind: Any) -> Response:
         loop, arrival = asyncio.get_running_loop(), time.perf_counter()

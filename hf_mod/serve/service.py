@@ -94,8 +94,9 @@ class Service:
         grammar = None
         if enforced or schema is not None:
             held = {f.name: tools[f.name] if required or f.strict else {} for f in functions}
-            thinking = form.tags, form.is_reasoning(prompt)
-            grammar = self._compiler.compile(schema, form.calls, held, required, parallel, *thinking)
+            grammar = self._compiler.compile(
+                schema, form.calls, held, required, parallel, *form.reasoning_after(prompt)
+            )
         banned = form.call_tokens if request.tools and not tools else ()
         bias, shown = {**params.logit_bias, **dict.fromkeys(banned, -1e9)}, {*params.shown, *form.shown(bool(tools))}
         params = replace(params, logit_bias=bias, shown=shown)
@@ -129,19 +130,13 @@ class Service:
         """The `n` choices of one prompt, numbered from `first`."""
         fitting = max(1, min(max(NEW_TOKENS, params.min_tokens), self.runtime.max_tokens - len(prompt)))
         params = replace(params, max_tokens=fitting if request.new_tokens is None else request.new_tokens)
-        routing = {"budget": request.budget, "prompt_budget": request.prompt_budget, "cache_salt": request.cache_salt}
+        routing: dict[str, Any] = {name: getattr(request, name) for name in ("budget", "prompt_budget", "cache_salt")}
         choices = []
-        for number in range(request.n):
+        for number, index in enumerate(range(first, first + request.n)):
             seed = None if params.seed is None else (params.seed + number) % 2**64
-            own, put = (
-                replace(params, seed=seed, constraint=grammar and grammar.copy()),
-                partial(inbox.put, first + number),
-            )
-            choices.append(
-                Choice(
-                    first + number, self.runtime.sequence(prompt, own, continues=continues, on_output=put, **routing)
-                )
-            )
+            own, put = replace(params, seed=seed, constraint=grammar and grammar.copy()), partial(inbox.put, index)
+            sequence = self.runtime.sequence(prompt, own, continues=continues, on_output=put, **routing)
+            choices.append(Choice(index, sequence))
         return choices
 
     @cached_property

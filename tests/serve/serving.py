@@ -19,6 +19,7 @@ from hf_mod.serve.access import Access
 from hf_mod.serve.lifetime import Server
 from hf_mod.serve.service import Service
 
+HEAD = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
 _TYPES = {"chat.completion": ChatCompletion, "chat.completion.chunk": ChatCompletionChunk, "response": Response}
 _EVENTS = pydantic.TypeAdapter(ResponseStreamEvent)
 
@@ -79,9 +80,7 @@ class Client:
     def answer(self, prompt, **body):
         """The one choice, which must be the same whole and streamed."""
         (whole,), (streamed,) = (self.answers(prompt, stream=stream, **body) for stream in (False, True))
-        assert [(each.text, each.reasoning, each.calls, each.finish) for each in (whole, streamed)].count(
-            (whole.text, whole.reasoning, whole.calls, whole.finish)
-        ) == 2
+        assert vars(whole) | {"usage": None} == vars(streamed) | {"usage": None}
         return whole
 
     def refusal(self, route, status=400, **body):
@@ -95,9 +94,7 @@ class Client:
         """The socket of a completion that has been sent, and that goes on for long."""
         data = json.dumps({"prompt": "Hi", "max_tokens": 1000, "ignore_eos": True} | body)
         with socket.create_connection(("127.0.0.1", self.port)) as link:
-            link.sendall(
-                f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
-            )
+            link.sendall(f"{HEAD}Content-Length: {len(data)}\r\n\r\n{data}".encode())
             yield link
 
     def is_idle(self):
