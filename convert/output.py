@@ -14,6 +14,7 @@ from hf_mod.checkpoint.source.parity import check_written
 from hf_mod.checkpoint.stored import abridged
 from hf_mod.checkpoint.wrapping import attach_routing
 from hf_mod.checkpoint.writing import write_checkpoint
+from hf_mod.model.backbone_samples import sample_backbone
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model_cards import write_card
@@ -35,11 +36,9 @@ class Output(NamedTuple):
         dense.generation_config = source.generation_config
         model = attach_routing(dense, self.config)
         model.load_state_dict(self.routing, strict=False)
-        model._conversion = (
-            self.step,
-            source.location.root,
-            self.tokenizer,
-        )  # what `push_to_hub` would read from a folder
+        # What `push_to_hub` would read from a folder, and what loading one would note.
+        model._conversion = self.step, source.location.root, self.tokenizer
+        model._backbone_samples = sample_backbone(model.state_dict())
         return model.requires_grad_(True)
 
     def write(self, folder: Path, name: str, started: float) -> None:

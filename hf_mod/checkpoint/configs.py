@@ -88,6 +88,7 @@ def routed_config(
     """The config of a converted model, once it is clear that the model can run at these settings."""
     check_amount(budget, capacity)
     if isinstance(model, MoDForCausalLM):
+        model._note_training()
         config = model.config
     elif isinstance(model, torch.nn.Module):
         raise MoDError(f"A {type(model).__name__} is not a routed model. Convert it first, with hf_mod.convert.")

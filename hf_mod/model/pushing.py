@@ -7,21 +7,39 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import delete_file, file_exists
+
+from .backbone_samples import has_changed, sample_backbone
+
+_UNSHARDED = "model.safetensors"
+
 
 class PushingMixin:
     """Goes before `PreTrainedModel` among a model's bases."""
 
     _revision: str | None = None  # that it was loaded from
+    _backbone_samples: dict[str, Any] = {}  # of the weights as they were then
+    _saved_in_shards = False
 
     @classmethod
     def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
         loaded = super().from_pretrained(*args, **kwargs)  # type: ignore[misc]
-        (loaded[0] if isinstance(loaded, tuple) else loaded)._revision = kwargs.get("revision")
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        model._revision, model._backbone_samples = kwargs.get("revision"), sample_backbone(model.state_dict())
         return loaded
+
+    def _note_training(self, state: Any = None) -> None:
+        """Other trainers do not tell the config that budget 1.0 is no longer the source."""
+        model: Any = self
+        if self._backbone_samples and not (model.config.backbone_trained or model.config.from_scratch):
+            state = model.state_dict() if state is None else state
+            model.config.backbone_trained = has_changed(self._backbone_samples, state)
 
     def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
         """A recipe that is in the folder already no longer describes the weights, and is told so."""
+        self._note_training(kwargs.get("state_dict"))
         super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]
+        self._saved_in_shards = Path(save_directory, f"{_UNSHARDED}.index.json").exists()
         file = Path(save_directory, "recipe.json")
         with suppress(FileNotFoundError, ValueError, LookupError, TypeError):  # none, or another tool's
             recipe = json.loads(file.read_bytes())
@@ -43,9 +61,12 @@ class PushingMixin:
             warnings.warn("Without the hf-mod package, no card, recipe or licence file is pushed.", stacklevel=2)
             tokenizer = _saved_tokenizer(model, options.get("token")) if tokenizer is None else tokenizer
         commit = super().push_to_hub(repo_id, **options)  # type: ignore[misc]
+        where = {"repo_id": commit.repo_url.repo_id, "token": options.get("token")}
+        where["revision"] = commit.pr_revision or options.get("revision")
+        if self._saved_in_shards and file_exists(filename=_UNSHARDED, **where):
+            delete_file(_UNSHARDED, **where)  # an earlier push's, which Transformers would load in place of the shards
         if tokenizer is not None:
-            revision = commit.pr_revision or options.get("revision")
-            tokenizer.push_to_hub(commit.repo_url.repo_id, token=options.get("token"), revision=revision)
+            tokenizer.push_to_hub(**where)
         return commit
 
 

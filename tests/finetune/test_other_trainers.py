@@ -11,7 +11,7 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from runs import in_two_processes
 from torch.distributed.fsdp import FSDPModule
-from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from hf_mod import MoDError
@@ -58,6 +58,15 @@ def test_trainer(preset, lora, tmp_path):
     check(trainer.model, preset, lora)
     expected = trainer.model.eval()(input_ids=IDS, labels=IDS).loss
     assert trainer.evaluate(DATA)["eval_loss"] == pytest.approx(expected.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("trained", ["routes", "backbone"])
+def test_a_saved_config_says_whether_the_backbone_has_been_trained(trained, converted, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(converted).requires_grad_(False)
+    getattr(model.model, trained).requires_grad_(True)
+    Trainer(model, TrainingArguments(tmp_path, **ONE_PLAIN_STEP), train_dataset=DATA).train()
+    model.bfloat16().save_pretrained(tmp_path / "out")
+    assert AutoConfig.from_pretrained(tmp_path / "out").backbone_trained == (trained == "backbone")
 
 
 @pytest.mark.parametrize(("preset", "lora"), MODELS)

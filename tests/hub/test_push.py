@@ -125,6 +125,15 @@ def test_old_weights_do_not_shadow_new_ones(hub, converted):
     assert hub.files(REPO).keys() == contents(converted).keys() | {"notes.txt"}
 
 
+def test_without_the_package_old_weights_do_not_shadow_shards_either(hub, converted, monkeypatch):
+    push(converted, REPO)
+    monkeypatch.setattr("hf_mod.model.pushing._package_pusher", lambda: None)
+    model = tiny.routed(seed=1)
+    with pytest.warns(UserWarning, match="Without the hf-mod package"):
+        model.push_to_hub(REPO, max_shard_size="60KB", tokenizer=tiny.tokenizer())
+    assert torch.equal(logits(REPO), model(IDS).logits)
+
+
 def test_edits_on_the_hub_and_in_the_folder_both_survive(hub, folder):
     with (folder / "README.md").open("a") as readme:
         readme.write("\nWritten at home.\n")
