@@ -21,31 +21,31 @@ GAINS = {"router": 2.0, "bypass.up": 2.0}
 
 
 class Preconditioner:
-    """`step` is [outputs, inputs + 1]: the move of a layer's weight and bias, in the scaled coordinates."""
+    """`step` is [outputs, inputs + 1]: the move of a layer's weight and bias, for standardised inputs."""
 
     def __init__(self, layer: Affine) -> None:
         outputs, inputs = layer.weight.shape
         self.layer, self.step = layer, nn.Parameter(layer.weight.new_zeros(outputs, inputs + 1))
-        self.mean, self.spread = layer.weight.new_zeros(inputs), layer.weight.new_ones(inputs)
+        self.mean, self.std = layer.weight.new_zeros(inputs), layer.weight.new_ones(inputs)
         self.scale = layer.weight.new_zeros(())
 
     def fit(self, x: Tensor, gain: float) -> None:
-        spread, size = x.std(0), self.layer(x).var(0).mean().sqrt()
-        self.mean, self.spread = x.mean(0), spread + 0.05 * spread.mean() + 1e-6
+        std, size = x.std(0), self.layer(x).var(0).mean().sqrt()
+        self.mean, self.std = x.mean(0), std + 0.05 * std.mean() + 1e-6
         self.scale = gain * torch.where(size > 0, size, 0.1)
 
     @property
     def frame(self) -> dict[str, Tensor]:
-        return {"mean": self.mean, "spread": self.spread, "scale": self.scale}
+        return {"mean": self.mean, "spread": self.std, "scale": self.scale}  # saved runs have these names
 
     def pull_gradient(self) -> None:
         weight, bias = self.layer.weight.grad, self.layer.bias.grad
         if weight is not None and bias is not None:
-            centred = (weight - bias[:, None] * self.mean) / self.spread
+            centred = (weight - bias[:, None] * self.mean) / self.std
             self.step.grad = self.scale * torch.cat([centred, BIAS_GAIN * bias[:, None]], 1)
 
     def push_step(self) -> None:
-        weight = self.scale * self.step[:, :-1] / self.spread
+        weight = self.scale * self.step[:, :-1] / self.std
         self.layer.weight.add_(weight)
         self.layer.bias.add_(self.scale * BIAS_GAIN * self.step[:, -1] - weight @ self.mean)
         self.step.zero_()

@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from hf_mod.model.errors import MoDError
@@ -43,8 +43,7 @@ def replace_file(file: Path, content: bytes) -> None:
 
 def sync(path: Path) -> None:
     """Wait until a file, or a folder's list of names, is on the disk."""
-    # Windows and some network file systems cannot sync a folder.
-    with suppress(*[OSError] if path.is_dir() else []):
+    with suppress(OSError) if path.is_dir() else nullcontext():  # Windows and some network disks cannot sync a folder
         descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
         try:
             os.fsync(descriptor)

@@ -10,7 +10,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 def pick_device(device: str | torch.device | None) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     try:
-        chosen = torch.device((accelerator or "cpu") if device in (None, "", 0) else device)  # type: ignore[arg-type]
+        chosen = torch.device((accelerator or "cpu") if device in (None, "", 0) else device)
     except (RuntimeError, TypeError, ValueError):
         raise MoDError(f'"{device}" is not a device. Try cpu, cuda, cuda:1 or mps.') from None
     if chosen.type != "cpu" and (

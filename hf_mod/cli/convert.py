@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -42,7 +42,8 @@ def command(
     revision: push.Revision = None,
 ) -> None:
     """Give a dense model routers. They are calibrated on --data and on synthetic text, which needs no network."""
-    arguments = locals() | {"capacity": options.capacity(capacity), "routing": options.routing(routing)}
+    arguments: dict[str, Any] = dict(locals())  # the flags have the names of the function's arguments
+    arguments |= {"capacity": options.capacity(capacity), "routing": options.routing(routing)}
     from hf_mod.convert import convert
 
     if calibrate:

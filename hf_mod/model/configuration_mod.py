@@ -146,8 +146,8 @@ class MoDConfig(PreTrainedConfig):
         # The parent resets the sub-config's attention setting in place, which would make a live model non-causal.
         self.text_config = copy.deepcopy(self.text_config)
         context = {name: kwargs.pop(name, None) for name in _CONTEXT_SETTINGS}
-        if isinstance(self.text_config, dict) and self.text_config.get("rope_parameters"):
-            inner = self.text_config.pop("rope_scaling", None)  # Transformers would let it drop the base frequency
+        if isinstance(stored := self.text_config, dict) and stored.get("rope_parameters"):
+            inner = stored.pop("rope_scaling", None)  # Transformers would let it drop the base frequency
             context["rope_scaling"] = context["rope_scaling"] or inner
         super().__post_init__(**kwargs)
         if self.from_scratch:  # it has been causal from its first step, whichever config it got its shape from

@@ -58,7 +58,7 @@ def cleanly(hub, source, converted, text, tmp_path, monkeypatch):
         succeeded, new = attempt(), set(os.listdir()) - {"dense", "routed", "text.txt"}
         for name in new:
             shutil.rmtree(name)
-        assert len(new) <= succeeded
+        assert len(new - {"out.training"}) <= succeeded  # a run that diverges keeps its last checkpoint
 
     return cleanly
 
