@@ -125,7 +125,7 @@ def test_a_second_batched_turn_continues_the_cache(name, preset, keyword):
     lengths = []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[-1]))
     second, logits = record(model, ids, 3, attention_mask=mask, **{keyword: first.cache})
-    assert lengths == [5, 1, 1]
+    assert lengths == [5 + 2, 1, 1]  # the real tokens of both rows that are not cached, and then steps
     for row in range(2):
         check_greedy(model, ids[row, mask[row].bool()], second.sequences[row], logits[row])
 
