@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
-from hf_mod.chat.answering import Decoding, described, opening, uses_template
-from hf_mod.checkpoint.arguments import Capacity, check_string
+from hf_mod.chat.answering import Decoding, check_prompt, described, opening, uses_template
+from hf_mod.checkpoint.arguments import Capacity
 from hf_mod.checkpoint.configs import runnable_config
 from hf_mod.checkpoint.loading import routed_model
 from hf_mod.checkpoint.names import Name
@@ -53,7 +53,7 @@ def generate(
     random state is changed, so threads can share one model.
     """
     decoding = Decoding(max_new_tokens, temperature, repetition_penalty, seed)
-    check_string("PROMPT", prompt)
+    check_prompt("PROMPT", prompt)
     check_method(quantize)
     check_speculate(speculate)
     config, tokenizer = runnable_config(model, budget, capacity, prompt_budget), load_tokenizer(model, tokenizer)

@@ -60,6 +60,11 @@ def test_a_mistake_is_named_and_the_conversation_goes_on(chat):
     assert not re.search(r"[\x00-\x08\x0b-\x1f]", result.out + result.err)
 
 
+def test_input_in_another_encoding_is_named(run, routes_prompts, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("café".encode("latin-1") + b"\n"), "utf-8"))
+    assert "not valid utf-8" in run("chat", routes_prompts).err
+
+
 def test_both_commands_take_a_system_prompt(run, chat, routes_prompts):
     system = "Answer in the manner of a tide table."
     expected = generate(routes_prompts, "Hi", system=system, max_new_tokens=10)

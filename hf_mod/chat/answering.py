@@ -26,8 +26,14 @@ def uses_template(tokenizer: Any, chat: bool | None) -> bool:
     return bool(tokenizer.chat_template) if chat is None else chat
 
 
+def check_prompt(name: str, text: Any) -> None:
+    """Unlike a name, a prompt may hold null characters, as text from a PDF often does."""
+    check_string(name, text.replace("\0", " ") if isinstance(text, str) else text)
+
+
 def opening(system: str | None) -> list[Message]:
-    check_string("--system", system, optional=True)
+    if system is not None:
+        check_prompt("--system", system)
     return [] if system is None else [{"role": "system", "content": system}]
 
 

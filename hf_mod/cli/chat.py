@@ -65,6 +65,8 @@ def _talk(conversation: "Conversation") -> None:
             line = input("> " if interactive else "").strip()
         except EOFError:
             return
+        except UnicodeDecodeError as error:
+            raise MoDError(f"The input is not valid {error.encoding}. Save it in that encoding.") from None
         if line in ("/quit", "/exit"):
             return
         try:

@@ -21,7 +21,7 @@ class Access:
     origins: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
+        if self.api_key is not None and not (isinstance(self.api_key, str) and re.fullmatch(r"[!-~]+", self.api_key)):
             raise MoDError("The API key must be one or more ASCII characters, with no spaces.")
         for origin in self.origins:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*A-Z]+", origin):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from hf_mod.model.errors import MoDError
-from hf_mod.serve.limits import parse_json
+from hf_mod.serve.json_limits import parse_json
 
 
 class Fields(BaseModel):

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -55,11 +55,11 @@ class Inbox:
     def __init__(self, loop: asyncio.AbstractEventLoop, stream: bool) -> None:
         self.loop, self.stream = loop, stream
         self.outputs, self.filled = deque[tuple[int, Output]](), asyncio.Event()
-        self.first_token: dict[int, float] = {}  # when each choice got it
+        self.times = defaultdict[int, list[float]](list)  # when each choice got each of its tokens
 
     def put(self, index: int, output: Output) -> None:
-        if index not in self.first_token and output.token is not None:
-            self.first_token[index] = time.perf_counter()
+        if output.token is not None:
+            self.times[index].append(time.perf_counter())
         self.outputs.append((index, output))
         if self.stream or output.finish_reason is not None:
             self.loop.call_soon_threadsafe(self.filled.set)

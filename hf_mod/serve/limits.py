@@ -4,9 +4,7 @@ import asyncio
 import sys
 import time
 import traceback
-from typing import Any
 
-from pydantic_core import from_json
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -18,8 +16,6 @@ from hf_mod.terminal.escaping import inert
 BODY_BYTES = 8 << 20
 ALL_BODY_BYTES = 256 << 20  # of all the requests that are held
 BODY_SECONDS = 60
-DEPTH = 64
-BRACKETS = 200_000  # an empty list takes 3 bytes in a body, and 64 in memory
 PROBES = "/health", "/metrics"  # polled, so they are logged only when they are refused
 
 
@@ -74,29 +70,6 @@ class Door:
 
 def queue_full() -> ApiError:
     return ApiError(429, "The server's queue is full. Try again shortly.", "rate_limit_exceeded")
-
-
-def parse_body(body: bytes) -> dict[str, Any]:
-    if body.count(b"[") + body.count(b"{") > BRACKETS:
-        raise MoDError(f"The body has more than {BRACKETS:,} opening brackets and braces.")
-    if not isinstance(value := parse_json(body.removeprefix(b"\xef\xbb\xbf"), "The body"), dict):
-        raise MoDError("The body must be a JSON object.")
-    return value
-
-
-def parse_json(text: str | bytes, name: str) -> Any:
-    """Half of a surrogate pair is an error here, where it would be a crash in the tokenizer."""
-    too_deep = MoDError(f"{name} is nested more than {DEPTH} deep.")
-    try:
-        value = from_json(text, allow_inf_nan=False, cache_strings="keys")
-    except ValueError as error:
-        raise too_deep if "recursion" in str(error) else MoDError(f"{name} is not valid JSON: {error}.") from None
-    level: list[Any] = [[value]]
-    for _ in range(DEPTH + 1):
-        items = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
-        if not (level := [item for item in items if isinstance(item, dict | list)]):
-            return value
-    raise too_deep
 
 
 def _check_size(size: int) -> None:

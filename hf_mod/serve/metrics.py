@@ -1,6 +1,7 @@
 """Prometheus figures, under vLLM's names where it has them, so that its dashboards and autoscalers work."""
 
 import time
+from itertools import pairwise
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
@@ -29,6 +30,7 @@ class Metrics:
         self.new_tokens = self._of(Counter, "vllm:generation_tokens", "Generated tokens.")
         self.first = self._seconds("vllm:time_to_first_token_seconds", "From arrival to the first token.")
         self.pace = self._seconds("vllm:request_time_per_output_token_seconds", "A request's mean, after its first.")
+        self.gap = self._seconds("vllm:inter_token_latency_seconds", "From each token to the next.")
         self.latency = self._seconds("vllm:e2e_request_latency_seconds", "From arrival to the end.")
         self.queued = self._seconds("vllm:request_queue_time_seconds", "Spent waiting for a turn.")
         self.prompt_size = self._of(Histogram, "vllm:request_prompt_tokens", "A prompt's tokens.", buckets=_TOKENS)
@@ -47,8 +49,8 @@ class Metrics:
     def record(self, generation: Generation) -> None:
         now = time.perf_counter()
         for choice in generation.choices:
-            sequence, first = choice.sequence, generation.inbox.first_token.get(choice.index)
-            reason, new = sequence.finish_reason, len(sequence.token_ids) - sequence.prompt_length
+            sequence, times = choice.sequence, list(generation.inbox.times[choice.index])
+            reason, new = sequence.finish_reason, len(times)
             self.ended.labels(self.model, "abort" if reason in (None, "cancelled") else reason).inc()
             if sequence.admitted is None:
                 continue
@@ -60,10 +62,12 @@ class Metrics:
             self.prompt_size.observe(sequence.prompt_length)
             self.size.observe(new)
             self.latency.observe(now - generation.arrival)
-            if first is not None:
-                self.first.observe(first - generation.arrival)
-                if new > 1:
-                    self.pace.observe((now - first) / (new - 1))
+            if times:
+                self.first.observe(times[0] - generation.arrival)
+            if new > 1:
+                self.pace.observe((times[-1] - times[0]) / (new - 1))
+            for earlier, later in pairwise(times):
+                self.gap.observe(later - earlier)
         for part, name in ("all", ""), ("prompt", "prompt_"), ("answer", "answer_"):
             if (share := generation.budgets.get(f"realised_{name}budget")) is not None:
                 self.budgets.labels(self.model, part).observe(share)

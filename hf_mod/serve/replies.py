@@ -96,9 +96,12 @@ class _ChoicesReply(Reply):
 class ChatReply(_ChoicesReply):
     prefix, kinds = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
 
-    def opening(self) -> str:
-        delta = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return "".join(self._chunk([{"index": choice.index, **delta}]) for choice in self.generation.choices)
+    def events(self, delta: Delta) -> str:
+        """The role waits for the first token, because load tests take the first chunk's time for that token's."""
+        if len(delta.choice.outputs) > 1:
+            return super().events(delta)
+        role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return self._chunk([{"index": delta.choice.index, **role}]) + super().events(delta)
 
     def _choice(self, choice: Choice, outputs: list[Output], parts: list[Part]) -> Json | None:
         stream, scored = self.request.stream, self.request.alternatives is not None

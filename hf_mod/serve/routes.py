@@ -15,7 +15,8 @@ from hf_mod.model.errors import MoDError
 from hf_mod.serve.access import Access
 from hf_mod.serve.errors import ApiError, error_response
 from hf_mod.serve.generation import Inbox
-from hf_mod.serve.limits import Door, parse_body
+from hf_mod.serve.json_limits import parse_body
+from hf_mod.serve.limits import Door
 from hf_mod.serve.protocol import ChatRequest, CompletionRequest, Detokenize, TokenizeChat, TokenizeText
 from hf_mod.serve.replies import ChatReply, CompletionReply
 from hf_mod.serve.responses_protocol import ResponsesRequest
@@ -74,7 +75,7 @@ def build_app(service: Service, access: Access) -> FastAPI:
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         if not service.runtime.is_running:
-            raise ApiError(503, "The model is warming up.")
+            raise ApiError(503, "The model is not ready.")
         return JSONResponse({"status": "ok"})
 
     @app.get("/metrics")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
-from hf_mod.checkpoint.arguments import check_count
+from hf_mod.checkpoint.arguments import check_count, check_flag, check_string
 from hf_mod.checkpoint.configs import runnable_config
 from hf_mod.checkpoint.loading import routed_model
 from hf_mod.checkpoint.names import Name
@@ -56,13 +56,17 @@ def serve(
 
     check_method(quantize)
     check_speculate(speculate)
+    check_string("--host", host)
+    check_count("--port", port, 0, 65_535)
     check_count("--max-queue", max_queue)
+    check_flag("no_api_key", no_api_key)
+    check_flag("prefix_cache", prefix_cache)
     if cache_tokens is not None:
         check_count("--cache-tokens", cache_tokens, 2)
-    if not 0 <= shutdown_timeout <= 86_400:
+    if not (isinstance(shutdown_timeout, int | float) and 0 <= shutdown_timeout <= 86_400):
         raise MoDError(f"--shutdown-timeout must be from 0 to 86400 seconds, not {shutdown_timeout}.")
     name = str(model) if served_model_name is None else served_model_name
-    if not name or not name.isprintable():
+    if not (isinstance(name, str) and name and name.isprintable()):
         raise MoDError("The model's name must be printable text. Give one with --served-model-name.")
     family, address = _address(host, port)
     api_key = os.environ.get("HF_MOD_API_KEY") if api_key is None else api_key
@@ -92,7 +96,7 @@ def _listening(family: socket.AddressFamily, address: Any) -> socket.socket:
     """Before the model is loaded, so that a port in use is found at once."""
     try:
         listener = socket.create_server(address, family=family)
-    except (OSError, OverflowError) as error:
+    except OSError as error:
         host, port = address[:2]
         raise MoDError(f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port.") from None
     # Connections inherit it. Without it, a reply's last bytes can wait 40 ms for the client to acknowledge its first.

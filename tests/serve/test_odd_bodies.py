@@ -45,11 +45,13 @@ def any_value(draw, depth=2):
 
 
 def mutated(draw, value):
-    """A copy with one place changed or added, so that most bodies get past the first check."""
+    """A copy with one place changed or added, so that many bodies get past the checks."""
+    if isinstance(value, str | int) and draw.random() < 0.7:
+        return draw.choice([leaf for leaf in LEAVES if type(leaf) is type(value)])
     if not (isinstance(value, dict | list) and value) or draw.random() < 0.05:
         return any_value(draw)
     value = copy.copy(value)
-    if isinstance(value, dict) and draw.random() < 0.4:
+    if isinstance(value, dict) and draw.random() < 0.3:
         return value | {draw.choice(NAMES): any_value(draw)}
     place = draw.choice(list(value) if isinstance(value, dict) else range(len(value)))
     value[place] = mutated(draw, value[place])
@@ -62,7 +64,7 @@ def test_no_body_gets_a_500_or_harms_another_request(capfd, monkeypatch):
         path, body = draw.choice(GOOD)
         reply = client.send(path, json.dumps(body := mutated(draw, body)))
         assert reply.status_code in (200, 400, 404), (path, body, reply.text)
-        assert "server_error" not in reply.text or "schema" in reply.text, (path, body, reply.text)
+        assert "The server failed" not in reply.text, (path, body, reply.text)
         return reply.status_code
 
     def bystander():

@@ -140,6 +140,7 @@ def test_the_metrics_count_what_the_replies_report(client):
         ("vllm:prefix_cache_hits_total", None): 32,
         ("vllm:request_success_total", "length"): 1,
         ("vllm:time_to_first_token_seconds_count", None): 1,
+        ("vllm:inter_token_latency_seconds_count", None): usage["completion_tokens"] - 1,
         ("hf_mod:realised_budget_sum", "prompt"): usage["realised_prompt_budget"],
     }
     assert {name: after[name] - before[name] for name in expected} == pytest.approx(expected)

@@ -59,7 +59,7 @@ def test_a_stream_has_its_usage_where_the_request_asks(client):
     assert usages() == [(1, None), (1, None), (1, 2)]
     assert usages(include_usage=False) == [(1, None)] * 3
     assert usages(include_usage=True) == [(1, None)] * 3 + [(0, 2)]
-    assert usages(include_usage=True, continuous_usage_stats=True) == [(1, 0), (1, 1), (1, 2), (0, 2)]
+    assert usages(include_usage=True, continuous_usage_stats=True) == [(1, 1), (1, 1), (1, 2), (0, 2)]
 
 
 def test_the_prefix_cache_is_reported_and_a_salt_keeps_it_apart(client):

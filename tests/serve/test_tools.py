@@ -102,6 +102,7 @@ def test_reasoning_may_come_before_the_json(client):
             for schema in (
                 {"type": "colour"},
                 {"$ref": "#/$defs/none"},
+                {"$ref": "#/$defs/0", "$defs": {n: {"$ref": f"#/$defs/{n + 1}"} for n in range(9999)} | {9999: {}}},
                 {"type": "string", "pattern": "("},
                 {"type": "integer", "minimum": 2, "maximum": 1},
                 {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}},
@@ -115,6 +116,13 @@ def test_reasoning_may_come_before_the_json(client):
 )
 def test_what_cannot_be_enforced_is_refused(client, fields, cause):
     assert cause in client.refusal("chat/completions", messages=ASKED, stream=True, **fields)
+
+
+def test_a_schema_that_would_compile_for_ever_is_refused(client, monkeypatch):
+    monkeypatch.setattr("hf_mod.serve.grammar_trial.SECONDS", 0.5)
+    schema = {"type": "string", "allOf": [{"pattern": f"a{number}"} for number in range(100)]}
+    form = {"type": "json_schema", "json_schema": {"schema": schema}}
+    assert "too long" in client.refusal("completions", prompt="a", response_format=form)
 
 
 @pytest.mark.parametrize(
