@@ -74,6 +74,7 @@ class Card:
     def render(self, name: str, revision: str | None = None, others: Sequence[str] = ()) -> str:
         """The card of the model `name`, with what was added to the `others` and to the folder's own."""
         source = self.config.source and public_name(self.config.source)
+        made_by = [(step.command, step.seconds) for step in self.steps if step.command != "eval"]  # all but unique
         text = _template().render(
             config=self.config,
             chats=(self.folder / "chat_template.jinja").is_file(),
@@ -94,6 +95,7 @@ class Card:
             METADATA | self.origin | ({"library_name": "peft"} if self.base else {}),
             text,
             [*others, read_card(self.folder / CARD)],
+            repr(made_by) if others and made_by else None,
         )
 
 

@@ -1,7 +1,8 @@
 """Telling an owner's changes to a card from the generated text, and making them again in a new card.
 
 A card ends with a comment that holds a short hash of each generated line and metadata entry. That is enough for a
-three-way merge, wherever the card has been in the meantime.
+three-way merge, wherever the card has been in the meantime. A pushed card has a second comment, with a hash of each
+paragraph that the folder's card added, so that the next push can tell those from paragraphs written on the Hub.
 """
 
 import hashlib
@@ -9,6 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from difflib import SequenceMatcher
+from itertools import groupby
 from typing import Any
 
 import yaml
@@ -17,6 +19,8 @@ from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 MARKER = "<!-- hf-mod tells your edits from its own text by this line. Keep it. {}:{} -->"
 _MARKER = re.compile(r"^<!-- hf-mod tells .* ([0-9a-f]*):([0-9a-f]*) -->[ \t]*$\n?", re.MULTILINE)
+PUSHED = "<!-- hf-mod pushed these paragraphs from a folder. {} -->"
+_PUSHED = re.compile(r"^<!-- hf-mod pushed .*\. ([0-9a-f ]*) -->[ \t]*$\n?", re.MULTILINE)
 DIGITS = 4
 
 
@@ -42,14 +46,20 @@ def split_card(card: str) -> tuple[dict[str, Any], str]:
     return {}, card
 
 
-def merge(metadata: dict[str, Any], text: str, earlier: Sequence[str]) -> str:
-    """A card of this metadata and text, with the changes made to `earlier` cards. In a conflict the last one wins."""
+def merge(metadata: dict[str, Any], text: str, earlier: Sequence[str], checkpoint: str | None = None) -> str:
+    """A card of this metadata and text, with the changes made to `earlier` cards. In a conflict the last one wins.
+
+    In a push the last is the folder's, and `checkpoint` identifies its weights. Paragraphs that an earlier push of that
+    checkpoint brought stay only if the folder's card still has them.
+    """
     lines, merged = text.strip().split("\n"), dict(metadata)
     marks = list(map(_mark, lines))
     added: dict[int, list[str]] = {}  # by the generated line that they stand before
     removed: set[int] = set()
-    for card in earlier:
+    brought: list[str] = []
+    for number, card in enumerate(earlier, 1):
         their_metadata, body = split_card(card)
+        pushed, body = " ".join(_PUSHED.findall(body)).split(), _PUSHED.sub("", body)
         found = _MARKER.search(body)
         line_marks, entry_marks = (re.findall("." * DIGITS, part) for part in (found.groups() if found else ("", "")))
         for key, value in their_metadata.items():
@@ -62,6 +72,14 @@ def merge(metadata: dict[str, Any], text: str, earlier: Sequence[str]) -> str:
         changes = _changes(line_marks, theirs, marks) if found else [(len(lines), 0, ["", *theirs])]
         from_other_cards = list(added.values())
         for place, count, own in changes:
+            if checkpoint is not None:
+                paragraphs = {each: _paragraph_mark(checkpoint, each) for each in _paragraphs(own)}
+                if number == len(earlier):
+                    brought += paragraphs.values()
+                elif stale := {each for each, mark in paragraphs.items() if mark in pushed}:
+                    if stale == paragraphs.keys():
+                        continue
+                    own = _without(own, stale)
             removed.update(range(place, place + count))
             if not any(_contains(kept, own) for kept in from_other_cards):
                 added[place] = _union(added.get(place, []), own)
@@ -70,11 +88,30 @@ def merge(metadata: dict[str, Any], text: str, earlier: Sequence[str]) -> str:
     for place in range(len(lines) + 1):
         result += added.get(place, []) + ([] if place in removed else lines[place : place + 1])
     marker = MARKER.format("".join(marks), "".join(map(_mark, metadata.items())))
+    marker = f"{PUSHED.format(' '.join(brought))}\n{marker}" if brought else marker
     return "---\n{}\n---\n\n{}\n\n{}\n".format(CardData(**merged).to_yaml(), "\n".join(result).strip("\n"), marker)
 
 
 def _mark(item: object) -> str:
     return hashlib.sha256(str(item).rstrip().encode()).hexdigest()[:DIGITS]
+
+
+def _paragraph_mark(checkpoint: str, paragraph: str) -> str:
+    return hashlib.sha256((checkpoint + paragraph).encode()).hexdigest()[: 2 * DIGITS]
+
+
+def _paragraphs(lines: list[str]) -> list[str]:
+    return ["\n".join(group) for filled, group in groupby(lines, bool) if filled]
+
+
+def _without(lines: list[str], paragraphs: set[str]) -> list[str]:
+    """Each goes with the blank lines that follow it."""
+    kept, dropped = list[str](), False
+    for filled, group in groupby(lines, bool):
+        part = list(group)
+        dropped = "\n".join(part) in paragraphs if filled else dropped
+        kept += [] if dropped else part
+    return kept
 
 
 def _differences(old: list[str], new: list[str]) -> Sequence[tuple[str, int, int, int, int]]:

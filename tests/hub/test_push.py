@@ -151,6 +151,19 @@ def test_edits_on_the_hub_and_in_the_folder_both_survive(hub, folder):
     assert "tiny" in card(hub).data.tags
 
 
+def test_text_that_is_deleted_or_reworded_in_the_folder_is_so_on_the_hub(hub, folder, source, tmp_path):
+    readme = folder / "README.md"
+    readme.write_text(readme.read_text().replace("## Usage\n", "## Usage\n\nA secret.\n\nA tpyo.\n\nKept.\n"))
+    push(folder, REPO)
+    hub.files(REPO)["README.md"] = hub.files(REPO)["README.md"].replace(b"Kept.\n", b"Kept.\n\nFrom the Hub.\n")
+    readme.write_text(readme.read_text().replace("A secret.\n\n", "").replace("tpyo", "typo"))
+    words = "secret", "tpyo", "A typo.", "Kept.", "From the Hub."
+    push(folder, REPO)
+    assert [card(hub).text.count(word) for word in words] == [0, 0, 1, 1, 1]
+    convert(source, tmp_path / "other", calibrate=False, push_to_hub=REPO)  # whose card has never had them
+    assert [card(hub).text.count(word) for word in words] == [0, 0, 1, 1, 1]
+
+
 def test_push_to_hub_brings_what_was_saved_with_the_model(hub, converted):
     hub.host("other/routed", converted)
     hub.files("other/routed")["LICENSE"] = b"terms"
