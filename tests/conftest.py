@@ -115,5 +115,5 @@ def start_server(tmp_path):
     for process in processes:
         process.terminate()
         process.join(30)
-        assert process.exitcode is not None
+        assert process.exitcode == 0
         assert "Traceback" not in log.read_text()

@@ -128,4 +128,5 @@ class ChatTemplate:
                 ]
             probed.append(message | changes)
         shown = set(_PROBES.findall(self._render(probed, tools and [_TOOL], **options)))
-        return (place for number, place in enumerate(places, 1) if str(number) not in shown)
+        numbered = enumerate(["tools", *places]) if tools else enumerate(places, 1)
+        return (place for number, place in numbered if str(number) not in shown)

@@ -102,6 +102,11 @@ class Function(Fields):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
+    @property
+    def schema_of_arguments(self) -> dict[str, Any]:
+        """A function without parameters takes no arguments."""
+        return self.parameters or {"additionalProperties": False}
+
 
 class Tool(Fields):
     type: Literal["function"] = "function"

@@ -125,6 +125,14 @@ class ChatRequest(GenerationRequest, Conversation):
         return [tool for tool in self.tools if names is None or tool.function.name in names]
 
     @property
+    def enforces_calls(self) -> bool:
+        """Whether calls need a grammar. With plain `auto`, the model writes them as it likes."""
+        tools, choice = self.callable_tools, self.tool_choice
+        limited = choice.mode == "required" or bool(choice.names) or not self.parallel_tool_calls
+        structured = self.response_format.required_schema is not None or any(tool.function.strict for tool in tools)
+        return bool(tools) and (limited or structured)
+
+    @property
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 

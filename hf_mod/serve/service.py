@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 NEW_TOKENS = 1024  # at most, for a request that does not say
+LOGPROBS = 2_000_000  # in one reply, where each takes some hundred bytes of memory
 CHARACTERS_PER_TOKEN = 32  # a longer prompt is refused before it is tokenised
 _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
@@ -67,8 +68,13 @@ class Service:
         return self.template.encode(messages, tools, **options)
 
     def prepare(self, request: ChatRequest | CompletionRequest, inbox: Inbox, arrival: float) -> Generation:
-        """All that can refuse a request happens here, before any of its reply is sent."""
+        """A bad request is refused here, before any of its reply is sent."""
         choices = self._chat(request, inbox) if isinstance(request, ChatRequest) else self._complete(request, inbox)
+        if request.alternatives is not None:
+            echoed = isinstance(request, CompletionRequest) and request.echo
+            tokens = sum(each.sequence.max_tokens + echoed * each.sequence.prompt_length for each in choices)
+            if tokens * (1 + request.alternatives) > LOGPROBS:
+                raise MoDError(f"logprobs: One reply may have at most {LOGPROBS:,} of them. Split the request.")
         return Generation(choices, request.n, inbox, arrival)
 
     def _complete(self, request: CompletionRequest, inbox: Inbox) -> list[Choice]:
@@ -83,27 +89,28 @@ class Service:
         return choices
 
     def _chat(self, request: ChatRequest, inbox: Inbox) -> list[Choice]:
-        prompt, form = self.encode_chat(request, self.runtime.max_tokens), self.format
-        params, schema = self._params(request, chat=True), request.response_format.required_schema
-        functions = [tool.function for tool in request.callable_tools]
-        tools = {function.name: function.parameters or {"additionalProperties": False} for function in functions}
-        choice, parallel = request.tool_choice, request.parallel_tool_calls and not request.tool_choice.single
-        required, strict = choice.mode == "required", any(function.strict for function in functions)
-        enforced = bool(tools) and (required or strict or not parallel or bool(choice.names) or schema is not None)
-        form.check_tools(bool(tools), enforced)
-        grammar = None
-        if enforced or schema is not None:
-            held = {f.name: tools[f.name] if required or f.strict else {} for f in functions}
-            grammar = self._compiler.compile(
-                schema, form.calls, held, required, parallel, *form.reasoning_after(prompt)
-            )
-        banned = form.call_tokens if request.tools and not tools else ()
-        bias, shown = {**params.logit_bias, **dict.fromkeys(banned, -1e9)}, {*params.shown, *form.shown(bool(tools))}
-        params = replace(params, logit_bias=bias, shown=shown)
+        prompt, params = self.encode_chat(request, self.runtime.max_tokens), self._params(request, chat=True)
+        tools = {tool.function.name: tool.function.schema_of_arguments for tool in request.callable_tools}
+        self.format.check_tools(bool(tools), request.enforces_calls)
+        banned = self.format.call_tokens if request.tools and not tools else ()
+        params = replace(params, logit_bias={**params.logit_bias, **dict.fromkeys(banned, -1e9)})
+        params = replace(params, shown={*params.shown, *self.format.shown(bool(tools))})
+        grammar = self._chat_grammar(request, prompt)
         choices = self._choices(request, prompt, params, grammar, request.continue_final_message, inbox, 0)
-        for each in choices:
-            each.parser = form.parser(prompt, tools, schema is None)
+        for choice in choices:
+            choice.parser = self.format.parser(prompt, tools, request.response_format.required_schema is None)
         return choices
+
+    def _chat_grammar(self, request: ChatRequest, prompt: list[int]) -> "Grammar | None":
+        """A call's arguments are held to their schema if the call is required or its tool is strict."""
+        schema, required = request.response_format.required_schema, request.tool_choice.mode == "required"
+        if schema is None and not request.enforces_calls:
+            return None
+        functions = (tool.function for tool in request.callable_tools)
+        tools = {each.name: each.schema_of_arguments if required or each.strict else {} for each in functions}
+        parallel = request.parallel_tool_calls and not request.tool_choice.single
+        tags, reasoning = self.format.reasoning_after(prompt)
+        return self._compiler.compile(schema, self.format.calls, tools, required, parallel, tags, reasoning)
 
     def _params(self, request: GenerationRequest, chat: bool) -> SamplingParams:
         ends = [] if request.ignore_eos else self.template.end_tokens(chat, self.runtime.model.config.vocab_size)

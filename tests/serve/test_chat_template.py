@@ -97,6 +97,7 @@ def test_a_template_that_wants_arguments_as_text_gets_them_so():
     [
         ("smollm2", asking("a"), TOOLS, "^tools: "),
         ("smollm2", USED_A_TOOL, None, "messages.1.tool_calls"),
+        ("mistral_7b_v0_3", asking("", "system"), TOOLS, "^tools: "),
         ("phi3", [*asking("a"), USED_A_TOOL[2]], None, r"messages.1.content \(role tool\)"),
         ("qwen3", [{"role": "user", "content": "a", "name": "keeper"}], None, "messages.0.name"),
         ("llama3_1", [*asking("a"), USED_A_TOOL[1] | {"content": "One moment."}], TOOLS, "messages.1.content"),

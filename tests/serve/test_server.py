@@ -168,6 +168,7 @@ BAD = [
     ({"n": 257}, "n: "),
     ({"temperature": -1}, "temperature"),
     ({"logit_bias": {"259": 1}}, "end at 258"),
+    ({"logprobs": True, "top_logprobs": 20, "n": 100}, "logprobs: .*2,000,000"),
     ({"top_logprobs": 2}, "top_logprobs"),
     ({"modalities": ["audio"]}, "modalities"),
     ({"best_of": 2}, "best_of"),

@@ -6,8 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pydantic
 import pytest
+import torch
 from scripted import byte_tokenizer, saying
 from serving import serving
+
+from hf_mod.chat.call_formats import call_format
+from hf_mod.serve.grammar import GrammarCompiler
 
 CALLED = '{"name": "tide", "arguments": {"high": true}}'
 SAID = ["Ċ", "<think>", "Low.", "</think>", "Wait.", "<tool_call>", CALLED, "</tool_call>", "<|im_end|>"]
@@ -157,6 +161,22 @@ def test_a_strict_tool_leaves_the_text_free_and_holds_the_call(client):
     ((name, arguments),) = answer.calls
     assert (answer.reasoning, answer.text, name) == ("Low.", "Wait.", "forecast")
     Forecast.model_validate(arguments)
+
+
+@pytest.mark.parametrize(
+    ("template", "opening"),
+    [("qwen2_5", "So <tool_call>\n"), ("llama3_1", ""), ("mistral_7b_v0_3", "So [TOOL_CALLS][")],
+)
+def test_once_the_model_opens_a_call_it_can_only_name_a_tool(template, opening):
+    def allowed_after(text):
+        grammar = compiler.compile(None, call_format(tokenizer.chat_template, "llama"), SCHEMAS)
+        scores = grammar(tokenizer.encode(text), torch.zeros(len(tokenizer)))
+        return tokenizer.decode(scores.isfinite().nonzero()[:, 0])
+
+    tokenizer = byte_tokenizer(template, tags=())
+    compiler = GrammarCompiler(tokenizer, len(tokenizer), [tokenizer.eos_token_id])
+    assert allowed_after(opening + '{"name": "') == "ft"
+    assert tokenizer.eos_token in allowed_after("So")
 
 
 def test_a_response_is_the_same_whole_and_streamed(client):
