@@ -1,7 +1,6 @@
 """Refusing a job whose estimated memory or disk the machine does not have."""
 
 import math
-import os
 import shutil
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +9,7 @@ import psutil
 import torch
 
 from hf_mod.model.errors import MoDError
+from hf_mod.runtime.memory_limit import cgroup_limits
 from hf_mod.terminal.progress import note
 
 LEEWAY = 0.8  # an estimate may be a quarter too high, so only this share of it has to fit
@@ -52,11 +52,8 @@ def _total_memory(device: torch.device) -> float:
         return torch.cuda.mem_get_info(device)[1]
     if device.type != "cpu":
         return math.inf
-    limit = Path("/sys/fs/cgroup/memory.max")  # a container's
-    allowed = limit.read_text().strip() if os.access(limit, os.R_OK) else ""
-    return (
-        min(psutil.virtual_memory().total, int(allowed) if allowed.isdigit() else math.inf) + psutil.swap_memory().total
-    )
+    allowed = [psutil.virtual_memory().total, *(limit for limit, _ in cgroup_limits())]
+    return min(allowed) + psutil.swap_memory().total
 
 
 def size(count: float) -> str:

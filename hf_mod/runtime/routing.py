@@ -9,6 +9,7 @@ from hf_mod.model.batch import Batch
 from hf_mod.model.budgets import ALL_PASS, Setting
 from hf_mod.model.decoder import Decoder
 from hf_mod.model.flops import Unit
+from hf_mod.model.longrope import original_context
 from hf_mod.model.passes import can_spare, prompt_budget_of
 from hf_mod.model.prompts import Prompt
 from hf_mod.model.report import Routed, make_report
@@ -44,8 +45,7 @@ class Routing:
         self.thresholds = np.array([self._thresholds(each) for each in (self.settings, self.prompt_settings)], "f4")
         self.held_budget = config.target_budget(self.budget) if config.hold_budget and self.settings else None
         self.spares = not scored and self.held_budget is None and can_spare(decoder)
-        rope = getattr(config.text_config, "rope_parameters", None) or {}
-        self.rope_switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+        self.rope_switch = original_context(config)
         self.key, self.prompt_key = _digest("every token", self.settings), _digest("prompt", self.prompt_settings)
 
     def _thresholds(self, settings: dict[Unit, Setting]) -> list[float]:

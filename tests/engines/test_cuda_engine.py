@@ -19,6 +19,8 @@ from hf_mod import MoDError
 from hf_mod.engines.cuda import check, engine
 from hf_mod.model import engine_registry
 from hf_mod.model.trace import Trace
+from hf_mod.runtime.runtime import Runtime
+from hf_mod.runtime.sampler import SamplingParams
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 everywhere = pytest.mark.parametrize("target", [INTERPRETER, GPU])
@@ -286,3 +288,17 @@ def test_llama_3_sized_heads_over_a_long_text(target, budget):
         theirs = model(piece, cache=reference, budget=budget, engine="torch", replay=ours.routing.decisions)
         cache, reference = ours.cache, theirs.cache
         assert ((ours.logits - theirs.logits).float().norm(dim=2) / theirs.logits.float().norm(dim=2)).max() < 0.01
+
+
+@everywhere
+def test_it_runs_the_runtimes_batches(target):
+    """The first request has the pool's first slots, which the kernels use in place. The others run on a copy."""
+    model, prompts = build(target), [tokens(target, 1, length, length) for length in (9, 5, 3)]
+    runtime = Runtime(model, block_size=4)
+    sequences = [runtime.sequence(ids[0].tolist(), SamplingParams(3, ignore_eos=True)) for ids in prompts]
+    runtime.complete(sequences[0])
+    runtime.submit(sequences[1])
+    runtime.complete(sequences[2])
+    for ids, sequence in zip(prompts, sequences, strict=True):
+        alone = model.generate(ids, max_new_tokens=3, eos_token_id=None, engine="torch")
+        assert (sequence.token_ids, sequence.engine) == (alone[0].tolist(), "cuda")
