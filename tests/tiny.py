@@ -142,6 +142,15 @@ def prompts_alone(**routing):
     return routed(**{"prompt_budget": 0.6, "prompt_tail": 16, "budget": 1.0, "budgets": [1.0]} | routing)
 
 
+def skimming(name="llama", gate=1, engine="auto"):
+    """With question routing for prompts of 160 tokens or more. Its gate passes them all, or for -1 none."""
+    model = routed(name, prompt_budget="auto", shortest_skim=160, budget=1.0, budgets=[1.0])
+    model.model.question_router.gate.probe.bias.data.fill_(100 * gate)
+    model.model.question_router.gate.radius.data.fill_(100)
+    model.set_engine(engine)
+    return model
+
+
 def token_ids(rows, length, seed=0):
     """[rows, length] of random bytes."""
     return torch.randint(256, (rows, length), generator=torch.Generator().manual_seed(seed))

@@ -49,6 +49,10 @@ def attend(
         rotary = batch.rotary[layer.rotary_kind]
         q = rotate(q, chosen.take(rotary[0]), chosen.take(rotary[1]))
         k = rotate(k, sources.take(rotary[0]), sources.take(rotary[1]))
+    if layer.index in batch.queries:
+        batch.queries[layer.index][slice(None) if chosen.index is None else chosen.index] = (
+            q.float() * layer.attention.scaling
+        )
     if store is not None:
         store.write(k, v, sources)
     if not chosen.count:

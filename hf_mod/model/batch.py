@@ -1,11 +1,13 @@
 """A batch as one flat list of its real tokens, so that padding costs nothing and any subset can be gathered."""
 
+from collections.abc import Iterable
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from .errors import MoDError
+from .families import Shape
 
 
 class Batch:
@@ -53,6 +55,12 @@ class Batch:
         self.token_types: Tensor | None = None
         # From `MoDModel.embed`, by layer type: cosines and sines, [tokens, 1, dim], the sines' first half negated.
         self.rotary: dict[str | None, tuple[Tensor, Tensor]] = {}
+        self.queries: dict[int, Tensor] = {}  # by layer: see `watch`
+
+    def watch(self, shape: Shape, layers: Iterable[int]) -> None:
+        """Have the pass leave these layers' queries, scaled and after RoPE, in `queries`: [tokens, heads, head_dim]."""
+        size = len(self.order), shape.heads, shape.head_dim
+        self.queries = {layer: torch.zeros(size, dtype=torch.float32, device=self.device) for layer in layers}
 
     @property
     def tokens(self) -> "Tokens":

@@ -15,6 +15,7 @@ from transformers import Cache
 from .batch import Batch
 from .budgets import Setting
 from .flops import Costs, Unit
+from .kv_cache import Ledger
 
 # A threshold rises by debt / (SLACK * the FLOPs of a dense pass over the budget's context), in standard deviations of
 # its scores. With less, the budget is held more tightly. But skipping harms a text's first tokens the most,
@@ -89,7 +90,7 @@ class BudgetController:
     ) -> None:
         """The `exempt` tokens have a budget of their own: they keep their thresholds, and stay out of the accounts."""
         self.costs, self.settings, self.batch, self.cache = costs, settings, batch, cache
-        self.ledger = None if cache is None else cache.layers[0]
+        self.ledger: Ledger | None = None if cache is None else cache.layers[0]
         self.first: list[bool] = batch.first.tolist()
         self.exempt: list[bool] = [False] * len(self.first) if exempt is None else exempt.tolist()
         self.rows: list[int] = (batch.tokens.cells // batch.length).tolist()

@@ -7,7 +7,7 @@ import copy
 import math
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal
 
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
@@ -17,9 +17,13 @@ from .families import Shape, check_backbone, drop_unread_settings
 from .flops import Costs, Unit
 from .rope_scaling import context_length, with_scaling
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+AUTO = "auto"  # the prompt budget that stands for question routing
+PromptBudget = float | Literal["auto"]
 BUDGETS = "budget", "prompt_budget"  # a generation config can hold these too
 PROMPT_BUDGETS = 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0
+
+SKIMMED_DEPTH, GATE_DEPTH = 0.13, 0.6  # as shares of the layers
 
 PRESETS: dict[str, dict[str, Any]] = {
     "retrofit": {"units": ["attention", "mlp"], "selection": "threshold", "gate": "none", "keep_kv": True},
@@ -92,7 +96,8 @@ class MoDConfig(PreTrainedConfig):
         bypass_rank: Rank of the linear stand-in that a skipped token gets. 0 for none.
         keep_kv: Whether a token that skips attention still leaves its keys and values.
         budget: Decoder FLOPs as a share of the dense decoder's. 1.0 turns routing off.
-        prompt_budget: In place of `budget` for a prompt's tokens, which then follow routers of their own.
+        prompt_budget: In place of `budget` for a prompt's tokens, which then follow routers of their own. "auto" skims
+            a long prompt, and deepens what its question needs.
         prompt_tail: How many of a prompt's last tokens run as the answer does.
         hold_budget: In `eval()`, move the thresholds within each sequence so that it keeps to `budget`.
         capacity: With top-k, the share of tokens that each router lets through while `budget` is None. A list has
@@ -100,6 +105,8 @@ class MoDConfig(PreTrainedConfig):
         routing_loss_weight: Weight of the routing loss in the training loss.
         budgets: The rising budgets that the checkpoint holds thresholds for. Calibration sets it.
         prompt_budgets: The same for prompts. None if the checkpoint has no routers for them.
+        skim_layers: The layers that a skimmed token runs. None if the checkpoint has no question routing.
+        shortest_skim: A prompt with fewer new tokens runs at full depth.
         source: The Hub id or folder name of the dense model that this one was converted from.
         backbone_trained: Whether fine-tuning has changed the backbone, so that budget 1.0 is no longer `source`.
         from_scratch: Whether the backbone has been trained with routing from the start, and so has no dense original.
@@ -124,13 +131,15 @@ class MoDConfig(PreTrainedConfig):
     bypass_rank: Any = None
     keep_kv: Any = None
     budget: float | None = None
-    prompt_budget: float | None = None
+    prompt_budget: Any = None
     prompt_tail: int = 32
     hold_budget: bool = False
     capacity: Any = None
     routing_loss_weight: Any = None
     budgets: Any = None
     prompt_budgets: Any = None
+    skim_layers: Any = None
+    shortest_skim: int = 640
     source: str | None = None
     backbone_trained: bool = False
     from_scratch: bool = False
@@ -241,9 +250,11 @@ class MoDConfig(PreTrainedConfig):
             self._check_routing()
             self.budgets = self.default_budgets()
         saved = self.architectures is not None  # and so has only the routers that it was saved with
-        if self.prompt_budgets is None and self.prompt_budget not in (None, 1) and not saved:
+        if self.prompt_budgets is None and self.prompt_budget not in (None, 1, AUTO) and not saved:
             self._check_routing()
             self.prompt_budgets = self.default_prompt_budgets()
+        if self.skim_layers is None and self.prompt_budget == AUTO and not saved:
+            self.skim_layers = math.ceil(depth * SKIMMED_DEPTH)
 
     def check(self) -> None:
         """Refuse settings that cannot work. Models call it too: `from_pretrained` sets fields after construction."""
@@ -285,6 +296,19 @@ class MoDConfig(PreTrainedConfig):
             raise MoDError(f"prompt_tail must be a whole number of tokens, 1 or more, not {self.prompt_tail!r}.")
         if self.prompt_budgets is not None:
             self._check_prompt_routing()
+        if self.skim_layers is not None:
+            self._check_question_routing()
+
+    def _check_question_routing(self) -> None:
+        if not self.keep_kv:
+            raise MoDError("Question routing needs keep_kv=true.")
+        if type(self.skim_layers) is not int or not 0 < self.skim_layers < self.gate_layer < self.num_hidden_layers:
+            raise MoDError(
+                f"Question routing needs 3 layers or more, and skim_layers under three fifths of them. This model has "
+                f"{self.num_hidden_layers}, and skim_layers is {self.skim_layers!r}."
+            )
+        if type(self.shortest_skim) is not int or self.shortest_skim < 2:
+            raise MoDError(f"shortest_skim must be a whole number of tokens, 2 or more, not {self.shortest_skim!r}.")
 
     def _check_prompt_routing(self) -> None:
         if (self.selection, self.gate, self.keep_kv) != ("threshold", "none", True) or self.units == ["experts"]:
@@ -337,9 +361,17 @@ class MoDConfig(PreTrainedConfig):
         if budget is not None and budget < self.budgets[0]:
             raise MoDError(f"Budget {budget:g} is lower than this model can reach. Its lowest is {self.budgets[0]:g}.")
 
-    def check_prompt_budget(self, budget: float | None) -> None:
+    def check_prompt_budget(self, budget: PromptBudget | None) -> None:
         """Refuse a prompt budget that this model cannot run at. None lets prompts follow `budget`."""
         if budget is None:
+            return
+        if isinstance(budget, str):
+            if budget != AUTO:
+                raise MoDError(f'The prompt budget must be "auto", or a number above 0 and at most 1, not {budget!r}.')
+            if self.skim_layers is None:
+                raise MoDError(
+                    "This model has no question routing. Add it: hf-mod convert SOURCE OUT --prompt-budget auto"
+                )
             return
         check_share("prompt budget", budget)
         if budget == 1:
@@ -366,7 +398,7 @@ class MoDConfig(PreTrainedConfig):
     def default_prompt_budgets(self) -> list[float]:
         """Where to hold the prompt's thresholds: from 0.4, or as low as is within reach, to 1.0."""
         self._check_prompt_routing()
-        own = 1.0 if self.prompt_budget is None else self.prompt_budget
+        own = 1.0 if self.prompt_budget in (None, AUTO) else self.prompt_budget
         check_share("prompt budget", own)
         lowest = max(self._lowest_budget(), min(own, PROMPT_BUDGETS[0]))
         held = {lowest, max(own, lowest), 1.0}
@@ -401,7 +433,12 @@ class MoDConfig(PreTrainedConfig):
     @property
     def has_routes(self) -> bool:
         """Whether there are weights for `budget`. A checkpoint that routes its prompts alone goes without them."""
-        return self.is_calibrated or self.prompt_budgets is None
+        return self.is_calibrated or (self.prompt_budgets is None and self.skim_layers is None)
+
+    @property
+    def gate_layer(self) -> int:
+        """The layers after which question routing's gate reads the scout."""
+        return round(self.num_hidden_layers * GATE_DEPTH)
 
     @property
     def trains_masked(self) -> bool:

@@ -22,6 +22,7 @@ class Decoder(Protocol):
     costs: Costs
     routes: Any  # by a unit's name: its `Route`, or what an adapter has wrapped that in
     prompt_routes: Any
+    question_router: Any
     engine: str
     training: bool
     gradient_checkpointing: bool
@@ -38,6 +39,8 @@ class Decoder(Protocol):
     def embed(self, batch: Batch, dtype: torch.dtype | None = None) -> Tensor: ...
 
     def final_norm(self, x: Tensor) -> Tensor: ...
+
+    def backbone_dtype(self) -> torch.dtype: ...
 
     def layer_adapters(self) -> list[LayerAdapter]: ...
 

@@ -1,7 +1,8 @@
 """The KV cache that `generate()` carries: Transformers' `Cache`, over layers that own their storage."""
 
+import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,18 @@ from .configuration_mod import MoDConfig
 from .errors import MoDError
 from .families import Shape
 from .kv_cache import Keys, KVLayer, Slots
+
+
+class Skim(NamedTuple):
+    """What a cache remembers of skimmed prompts, so as to deepen them on demand or read them again."""
+
+    ids: Tensor  # [rows, tokens]. Only those after a row's exact tokens are needed.
+    readings: list[Any]  # each row's `Reading`
+    follows: bool  # whether the cache still ends with the answers to those prompts
+
+    def of_rows(self, rows: Tensor) -> "Skim":
+        rows = torch.arange(len(self.ids))[rows.cpu()]
+        return self._replace(ids=self.ids[rows], readings=[copy.copy(self.readings[row]) for row in rows])
 
 
 def _with_spare(entries: int) -> int:
@@ -39,6 +52,7 @@ class ContiguousLayer(DynamicLayer, KVLayer):
     values: Tensor = _front(1)
     debts: Tensor | None = None  # in the first layer, with `hold_budget`: [rows, tokens, units], on the CPU
     settled: int | None = None  # in the first layer, with a prompt budget: see `prompts.note_prompt`
+    skim: Skim | None = None  # in the first layer, with question routing
     _buffers: tuple[Tensor, Tensor] | None = None
     _used = 0
     _set: tuple[Tensor | None, Tensor | None] = None, None  # keys and values while there are no buffers
@@ -103,6 +117,11 @@ class ContiguousLayer(DynamicLayer, KVLayer):
     def commit(self, batch: Batch, slots: Slots) -> None:
         self._used += batch.length
 
+    def buffers(self) -> tuple[Tensor, Tensor]:
+        """The whole buffers, after a pass, or after `reserve`."""
+        assert self._buffers is not None
+        return self._buffers
+
     def _check_length(self, batch: Batch) -> None:
         if self.get_seq_length() != batch.past:
             raise MoDError(
@@ -116,6 +135,7 @@ class ContiguousLayer(DynamicLayer, KVLayer):
         twin = object.__new__(type(self))
         twin.__dict__ = dict(self.__dict__)
         twin._release_buffers()  # two layers must not write into one buffer
+        twin.skim = self.skim and self.skim.of_rows(torch.arange(len(self.skim.ids)))
         return twin
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
@@ -138,6 +158,8 @@ class ContiguousLayer(DynamicLayer, KVLayer):
 
     def crop(self, tokens_to_remove: int) -> None:
         self._crop(tokens_to_remove)
+        if self.skim is not None and tokens_to_remove:
+            self.skim = self.skim._replace(ids=self.skim.ids[:, : self.get_seq_length()], follows=False)
         if self.settled is not None:
             self.settled = min(self.settled, self.get_seq_length())
         if self.debts is not None:
@@ -152,6 +174,7 @@ class ContiguousLayer(DynamicLayer, KVLayer):
     def batch_select_indices(self, indices: Tensor) -> None:
         indices = torch.as_tensor(indices)
         self._select(indices)
+        self.skim = self.skim and self.skim.of_rows(indices)
         if self.debts is not None:
             self.debts = self.debts[indices.cpu()]
 
@@ -162,6 +185,7 @@ class ContiguousLayer(DynamicLayer, KVLayer):
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self._repeat(repeats)
+        self.skim = self.skim and self.skim.of_rows(torch.arange(len(self.skim.ids)).repeat_interleave(repeats))
         if self.debts is not None:
             self.debts = self.debts.repeat_interleave(repeats, dim=0)
 
@@ -169,7 +193,7 @@ class ContiguousLayer(DynamicLayer, KVLayer):
         super().batch_repeat_interleave(repeats)
 
     def reset(self) -> None:
-        self.debts = self.settled = None
+        self.debts = self.settled = self.skim = None
         super().reset()
 
 

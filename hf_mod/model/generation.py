@@ -14,7 +14,7 @@ from .dynamic_cache import is_static, prepare_cache
 from .engine_registry import candidate
 from .errors import MoDError
 from .longrope import goes_stale, longest_row, original_context
-from .passes import prompt_budget_of
+from .passes import prompt_budget_of, skims
 from .prompts import rewind
 from .token_ids import check_range, vocabulary_size
 
@@ -41,7 +41,8 @@ class RoutedGenerationMixin(GenerationMixin):
 
     def _mark_prompt(self, model_kwargs: dict[str, Any], given: int, columns: int) -> None:
         """All that `generate` was handed is the prompt, unless the caller says where it ends."""
-        if prompt_budget_of(self.config, model_kwargs.get("budget"), model_kwargs.get("prompt_budget")) is None:
+        asked = self.config, model_kwargs.get("budget"), model_kwargs.get("prompt_budget")
+        if prompt_budget_of(*asked) is None and not skims(*asked):
             return
         if model_kwargs.get("prompt_length") is None:
             mask, cache = model_kwargs.get("attention_mask"), model_kwargs.get("cache")

@@ -1,7 +1,7 @@
 """The one interface to a layer's keys and values. The reference, the engines and the runtime go through it."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -55,11 +55,13 @@ class KVLayer(ABC):
     def commit(self, batch: Batch, slots: Slots) -> None:
         """The pass has filled `slots`, and has moved their `next_free` on."""
 
-    @abstractmethod
-    def last_debts(self, batch: Batch, units: int) -> Tensor:
-        """With `hold_budget`, in the first layer: [rows, units], each row's debts after its cached tokens."""
 
-    @abstractmethod
+class Ledger(Protocol):
+    """With `hold_budget`, a cache's first layer also keeps the accounts."""
+
+    def last_debts(self, batch: Batch, units: int) -> Tensor:
+        """[rows, units]: each row's debts after its cached tokens."""
+
     def add_debts(self, batch: Batch, debts: Tensor) -> None:
         """Keep the debts after each of the pass's tokens, [tokens, units], so that a text can go on from any."""
 

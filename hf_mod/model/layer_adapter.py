@@ -19,7 +19,7 @@ class LayerAdapter:
     """Made anew for each forward pass: adapters and quantisers replace modules at any time."""
 
     def __init__(self, layer: nn.Module, index: int, family: Family, shape: Shape) -> None:
-        self.module, self.family, self.shape = layer, family, shape
+        self.module, self.index, self.family, self.shape = layer, index, family, shape
         self.window, self.sparse = shape.windows[index], index in shape.sparse_layers
         self.attention = getattr(layer, family.attention)
         self.epsilon: float = getattr(self.attention.config, family.epsilon)

@@ -12,7 +12,7 @@ from transformers.utils.deprecation import deprecate_kwarg
 
 from .batch import Batch
 from .budgets import BudgetTable, Setting, even_capacities, normal_threshold
-from .configuration_mod import BUDGETS, FORMAT_VERSION, MoDConfig
+from .configuration_mod import BUDGETS, FORMAT_VERSION, MoDConfig, PromptBudget
 from .decoding import LastSettings, NextTokens
 from .dynamic_cache import is_static, prepare_cache
 from .engine import Engine, ForwardPass
@@ -28,15 +28,19 @@ from .longrope import goes_stale, original_context
 from .losses import IGNORED, insist_on, next_token_labels
 from .modules import call, look_up, project
 from .outputs import MoDCausalLMOutput, MoDModelOutput
-from .passes import make_pass, prompt_budget_of, run_pass, want_only
+from .passes import make_pass, prompt_budget_of, run_pass, skims, want_only
 from .prompts import Prompt, fill_static, warn_harness
 from .pushing import PushingMixin
+from .question_pass import question_pass
+from .question_router import Estimator, Gate, HeadWeights, QuestionRouter
 from .routers import Affine, Route
 from .selection import Decision
 from .token_ids import check_range, guarded, vocabulary_size
 from .trace import Trace
 from .trainers import has_fused_head, with_routing_loss
 from .unrouted import stock_pass
+
+_QUESTION_PARTS = "question_router.gate", "question_router.router", "question_router.readers"
 
 
 class MoDPreTrainedModel(PreTrainedModel):
@@ -45,7 +49,7 @@ class MoDPreTrainedModel(PreTrainedModel):
     supports_gradient_checkpointing = True
     _supports_sdpa = True
     _skip_keys_device_placement = ["cache"]
-    _keep_in_fp32_modules_strict = ["routes", "budget_table", "prompt_routes", "prompt_table"]
+    _keep_in_fp32_modules_strict = ["routes", "budget_table", "prompt_routes", "prompt_table", *_QUESTION_PARTS]
 
     @classmethod
     def from_pretrained(cls, *args: Any, use_kernels: bool | None = False, engine: str = "auto", **kwargs: Any) -> Any:
@@ -81,6 +85,14 @@ class MoDPreTrainedModel(PreTrainedModel):
         if isinstance(module, Affine):
             init.normal_(module.weight, std=module.initial_std)
             init.zeros_(module.bias)
+        elif isinstance(module, Estimator):
+            init.normal_(module.weight, std=module.weight.shape[-1] ** -0.5)
+            init.zeros_(module.bias)
+        elif isinstance(module, Gate):
+            init.zeros_(module.centre)
+            init.zeros_(module.radius)  # it is shut until it is fitted
+        elif isinstance(module, HeadWeights):
+            init.constant_(module.weight, 1 / module.weight.numel())
         elif isinstance(module, BudgetTable):
             capacities = even_capacities(self.config, module.budgets(self.config))
             init.copy_(module.capacities, capacities)
@@ -98,10 +110,10 @@ class MoDPreTrainedModel(PreTrainedModel):
         self.config.budget = None if budget is None else float(budget)
         self._outrank_generation_config("budget")
 
-    def set_prompt_budget(self, budget: float | None) -> None:
+    def set_prompt_budget(self, budget: PromptBudget | None) -> None:
         """Spend this share of the dense decoder's FLOPs on prompts from now on. With None, they follow `budget`."""
         self.config.check_prompt_budget(budget)
-        self.config.prompt_budget = None if budget is None else float(budget)
+        self.config.prompt_budget = budget if budget is None or isinstance(budget, str) else float(budget)
         self._outrank_generation_config("prompt_budget")
 
     def _outrank_generation_config(self, *budgets: str) -> None:
@@ -136,6 +148,7 @@ class MoDModel(MoDPreTrainedModel):
         self.routes, self.budget_table = self._new_routes(config.has_routes), BudgetTable(config)
         self.prompt_routes = self._new_routes(config.prompt_budgets is not None)
         self.prompt_table: Any = None if config.prompt_budgets is None else BudgetTable(config, prompt=True)
+        self.question_router: Any = None if config.skim_layers is None else QuestionRouter(config)
         self.family = family_named(config.text_config.model_type)
         self.costs = Costs(config)
         self.gradient_checkpointing = False
@@ -385,7 +398,7 @@ class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
         logits_to_keep: int | Tensor = 0,
         *,
         budget: float | None = None,
-        prompt_budget: float | None = None,
+        prompt_budget: PromptBudget | None = None,
         prompt_length: int | Tensor | None = None,
         routing: str | None = None,
         output_routing: bool | None = None,
@@ -428,9 +441,14 @@ class MoDForCausalLM(PushingMixin, MoDPreTrainedModel, RoutedGenerationMixin):
         batch = decoder.batch(*inputs, token_types, kwargs.get("generated", False))
         forward = make_pass(decoder, batch, cache, use_cache, routing=routing, **kwargs)
         some = logits_to_keep.numel() if isinstance(logits_to_keep, Tensor) else logits_to_keep
-        if 0 < some < batch.length and labels is None and not output_routing:
-            want_only(decoder, forward, kept)
-        output, ran = run_pass(decoder, forward, output_routing, engine, trace, **kwargs)
+        skimming = prompt_length if skims(self.config, budget, prompt_budget) else None
+        last_only, options = isinstance(logits_to_keep, int) and some == 1 and labels is None, kwargs | extras
+        options |= {"engine": engine, "prompt_length": skimming, "last_only": last_only}
+        if (read := question_pass(decoder, forward, **options)) is None:
+            if 0 < some < batch.length and labels is None and not output_routing:
+                want_only(decoder, forward, kept)
+            read = run_pass(decoder, forward, **options)
+        output, ran = read
         assert output.last_hidden_state is not None
         logits = self.head(output.last_hidden_state[:, kept], ran)
 

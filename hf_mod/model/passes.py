@@ -9,6 +9,7 @@ from transformers import Cache
 from .batch import Batch
 from .budget_controller import BudgetController
 from .budgets import Setting
+from .configuration_mod import PromptBudget
 from .decoder import Decoder
 from .dynamic_cache import prepare_cache
 from .engine import Engine, ForwardPass
@@ -30,7 +31,7 @@ def make_pass(
     use_cache: bool | None = None,
     budget: float | None = None,
     routing: str | None = None,
-    prompt_budget: float | None = None,
+    prompt_budget: PromptBudget | None = None,
     prompt_length: Any = None,
     prompt_mask: Tensor | None = None,
     threshold_offsets: Tensor | None = None,
@@ -66,16 +67,16 @@ def make_pass(
 
     settings = decoder.settings(budget, topk, decoding=batch.length == 1 and batch.past > 0)
     settings, prompt = _moved(decoder, settings, threshold_offsets), None
-    prompt_budget = prompt_budget_of(config, budget, prompt_budget)
-    if prompt_budget is not None and (prompt_length is not None or prompt_mask is not None):
+    share = prompt_budget_of(config, budget, prompt_budget)
+    if share is not None and (prompt_length is not None or prompt_mask is not None):
         if topk:
             raise MoDError("A prompt budget works with causal routing, not with top-k.")
         tokens = routed_tokens(batch, config.prompt_tail, prompt_length, prompt_mask)
         if cache is not None:
             note_prompt(cache, batch, tokens)
         if tokens.any():
-            own = _moved(decoder, decoder.prompt_settings(prompt_budget), prompt_threshold_offsets)
-            prompt = Prompt(tokens, own, prompt_budget)
+            own = _moved(decoder, decoder.prompt_settings(share), prompt_threshold_offsets)
+            prompt = Prompt(tokens, own, share)
     units = decoder.units(settings if prompt is None else settings | prompt.settings)
     forward = ForwardPass(batch, units, settings, cache, budget, topk=topk, learning=learning, prompt=prompt)
     forward.masked = learning and not topk and config.selection == "threshold"
@@ -93,11 +94,19 @@ def make_pass(
     return forward
 
 
-def prompt_budget_of(config: Any, budget: float | None, asked: float | None) -> float | None:
+def prompt_budget_of(config: Any, budget: float | None, asked: PromptBudget | None) -> float | None:
     """The prompt budget of a call, checked. None if a prompt runs as all other tokens do."""
     prompt_budget = config.prompt_budget if asked is None else asked
     config.check_prompt_budget(prompt_budget)
+    if isinstance(prompt_budget, str):
+        return None
     return None if prompt_budget == 1 == (config.budget if budget is None else budget) else prompt_budget
+
+
+def skims(config: Any, budget: float | None, asked: PromptBudget | None) -> bool:
+    """Whether a call asks for question routing. Below budget 1.0, a prompt follows the budget in its place."""
+    own = config.prompt_budget if asked is None else asked
+    return isinstance(own, str) and (config.budget if budget is None else budget) == 1
 
 
 def _moved(decoder: Decoder, settings: dict[Unit, Setting], offsets: Tensor | None) -> dict[Unit, Setting]:

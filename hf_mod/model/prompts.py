@@ -22,7 +22,7 @@ class Prompt(NamedTuple):
     budget: float
 
 
-def _lengths(length: Any, batch: Batch) -> Tensor | int:
+def prompt_lengths(length: Any, batch: Batch) -> Tensor | int:
     """`prompt_length`, checked: one number, or one for each token."""
     try:
         lengths = torch.as_tensor(length)
@@ -43,7 +43,7 @@ def routed_tokens(batch: Batch, tail: int, length: Any = None, mask: Tensor | No
     A row's first `length` real tokens are its prompt, cached ones included. Packed rows have a `mask` instead.
     """
     if mask is None:
-        return batch.order < _lengths(length, batch) - tail
+        return batch.order < prompt_lengths(length, batch) - tail
     if length is not None or batch.past or mask.shape != (batch.rows, batch.length):
         raise MoDError("prompt_mask has the shape of the input, and goes with neither prompt_length nor a cache.")
     inside, documents = batch.flatten(mask.to(batch.order.device, torch.bool)), batch.documents()

@@ -34,6 +34,8 @@ class PushingMixin:
         if self._backbone_samples and not (model.config.backbone_trained or model.config.from_scratch):
             state = model.state_dict() if state is None else state
             model.config.backbone_trained = has_changed(self._backbone_samples, state)
+            if model.config.backbone_trained and model.config.skim_layers is not None:
+                model.model.question_router.gate.shut()  # its estimates are those of another backbone
 
     def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
         """A recipe that is in the folder already no longer describes the weights, and is told so."""

@@ -42,6 +42,7 @@ class RoutingReport:
             selecting afterwards is the faster way, as for a short prompt on a GPU.
         prompt: [rows, tokens]. True where the token followed the prompt budget.
         engine: The engine that ran the pass.
+        deepening_flops: In a decode step, what deepening a skimmed prompt on demand has cost beside `flops`.
     """
 
     units: tuple[str, ...]
@@ -55,6 +56,7 @@ class RoutingReport:
     executed_flops: Tensor
     prompt: Tensor
     engine: str = "torch"
+    deepening_flops: float = 0.0
 
     @property
     def budget(self) -> float:

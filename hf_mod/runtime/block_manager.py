@@ -8,6 +8,9 @@ from heapq import heappop, heappush
 from hf_mod.runtime.kv_pool import KVPool
 from hf_mod.runtime.sequence import Sequence
 
+MOST_SKIMS, REMEMBERED_SKIMS = 2, 1024  # of one text, and texts
+SKIM_MARK = 512  # a text is known by its tokens up to a multiple of this, some way past those that are cached
+
 
 class BlockManager:
     """A block is in use, idle in the prefix cache, or free. The pool grows to its limit before any is evicted."""
@@ -19,6 +22,7 @@ class BlockManager:
         self.free: list[int] = list(range(pool.blocks))  # a heap, so that memory is reused before more is touched
         self.by_hash: dict[bytes, int] = {}
         self.hash_of: dict[int, bytes] = {}
+        self.skims: dict[bytes, int] = {}
 
     def admit(self, sequence: Sequence, headroom: int) -> bool:
         """Give it blocks for all its tokens, cached ones where there are any, if `headroom` more are then left."""
@@ -47,12 +51,25 @@ class BlockManager:
         index, within = divmod(sequence.computed, self.size)
         # The last token always runs, for its logits.
         shareable = self.prefix_caching and not within and sequence.remaining > self.size and not sequence.scores_prompt
-        return self._hash(sequence, index) if shareable else None
+        return self._hash(sequence, index) if shareable and sequence.unread is None else None
+
+    def may_skim(self, sequence: Sequence) -> bool:
+        """A text that has been skimmed a few times is worth one pass at full depth, which all later requests share."""
+        if not self.prefix_caching:
+            return True
+        mark = ((sequence.computed + SKIM_MARK // 4) // SKIM_MARK + 1) * SKIM_MARK
+        key = self._hash(sequence, min(mark, len(sequence.token_ids) - self.size) // self.size)
+        self.skims[key] = self.skims.pop(key, 0) + 1
+        if len(self.skims) > REMEMBERED_SKIMS:
+            del self.skims[next(iter(self.skims))]
+        return self.skims[key] <= MOST_SKIMS
 
     def advance(self, sequence: Sequence, tokens: int) -> None:
         """So many more of its tokens have run. Each block that they have filled joins the prefix cache."""
         start, sequence.computed = sequence.computed, sequence.computed + tokens
-        for index in range(start // self.size, sequence.computed // self.size) if self.prefix_caching else ():
+        reading = sequence.reading
+        exact = min(sequence.computed, reading.exact) if reading and sequence.is_skimmed else sequence.computed
+        for index in range(start // self.size, exact // self.size) if self.prefix_caching else ():
             key, block = self._hash(sequence, index), sequence.blocks[index]
             if self.by_hash.setdefault(key, block) == block:
                 self.hash_of[block] = key
@@ -67,7 +84,7 @@ class BlockManager:
         """Empty the prefix cache."""
         for block in self.idle:
             heappush(self.free, block)
-        self.idle, self.by_hash, self.hash_of = OrderedDict(), {}, {}
+        self.idle, self.by_hash, self.hash_of, self.skims = OrderedDict(), {}, {}, {}
 
     def _hash(self, sequence: Sequence, index: int) -> bytes:
         """It covers the block's tokens, its parent, and all else that its keys and values depend on."""

@@ -10,8 +10,9 @@ from transformers import Cache
 from hf_mod.model.batch import Batch, Tokens
 from hf_mod.model.errors import MoDError
 from hf_mod.model.families import Shape
-from hf_mod.model.kv_cache import Keys, KVLayer, Slots
+from hf_mod.model.kv_cache import Slots
 from hf_mod.model.modeling_mod import MoDModel
+from hf_mod.model.slot_table import TableLayer
 from hf_mod.runtime.memory_limit import available_bytes
 from hf_mod.runtime.sequence import Sequence
 
@@ -19,14 +20,12 @@ DEFAULT_TOKENS = 32_768  # or the model's context, up to four times as many
 MEMORY_SHARE = 0.5  # of what the process may still have. The rest is for a step's activations, and for others.
 
 
-class PagedLayer(KVLayer):
-    """`keys` and `values` are [1, heads, slots, head_dim], so that neighbouring blocks are one run of keys."""
-
-    entries: Tensor
+class PagedLayer(TableLayer):
+    """Its buffers are [1, heads, slots, head_dim], so that neighbouring blocks are one run of keys."""
 
     def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device, drops_tokens: bool) -> None:
+        super().__init__(*torch.empty(2, 1, shape.kv_heads, 0, shape.head_dim, dtype=dtype, device=device))
         self.drops_tokens = drops_tokens
-        self.keys = self.values = torch.empty(1, shape.kv_heads, 0, shape.head_dim, dtype=dtype, device=device)
         self.kept = torch.empty(0, dtype=torch.bool, device=device)  # if it drops tokens: which slots hold a key
         self.debts = torch.empty(0, 0, dtype=torch.float64, device="cpu")  # with `hold_budget`: [slots, units]
 
@@ -35,43 +34,23 @@ class PagedLayer(KVLayer):
             grown = _grown(self.keys, 2, slots), _grown(self.values, 2, slots), _grown(self.kept, 0, slots)
             self.keys, self.values, self.kept = grown
 
-    def point_at(self, table: Tensor, past: int, in_order: bool) -> None:
-        """For the next pass. `table`, [rows, columns], has the slots of its cached and new tokens, and -1 for padding.
-
-        It is `in_order` if it has one row, whose slots are its columns.
-        """
-        self.table, self.entries, self.in_order = table, table, in_order
+    def point_at(self, table: Tensor, past: int, in_order: bool = False) -> None:
+        super().point_at(table, past, in_order)
         if self.drops_tokens:
             self.entries = table.clone()
             self.entries[:, :past].masked_fill_(~self.kept[table[:, :past]], -1)
 
     def write(self, keys: Tensor, values: Tensor, tokens: Tokens) -> None:
-        batch, slots = tokens.batch, tokens.take(self._new(tokens.batch))
-        for pool, new in (self.keys, keys), (self.values, values):
-            pool[0][:, slots] = new.transpose(0, 1).to(pool.dtype)
+        super().write(keys, values, tokens)
         if self.drops_tokens:
+            batch, slots = tokens.batch, tokens.take(self._new(tokens.batch))
             entries = slots.new_full((batch.rows * batch.length,), -1).index_copy(0, tokens.cells, slots)
             self.entries[:, batch.past :] = entries.view(batch.rows, -1)
             self._note_kept(batch)
 
-    def read(self, batch: Batch, rows: Tensor | None) -> Keys:
-        entries, order = (each if rows is None else each[rows] for each in (self.entries, batch.column_order))
-        return Keys(*self._gather(entries), order.masked_fill(entries < 0, -1))
-
-    def reserve(self, batch: Batch, shape: Shape, dtype: torch.dtype, by_column: bool = False, ahead: int = 0) -> Slots:
-        if not by_column:
-            assert dtype == self.keys.dtype
-            return Slots(self.keys, self.values, self.entries)
-        if self.in_order and dtype == self.keys.dtype:
-            return Slots(self.keys, self.values)
-        keys, values = (each.to(dtype).contiguous() for each in self._gather(self.entries))
-        return Slots(keys, values)
-
     def commit(self, batch: Batch, slots: Slots) -> None:
-        if slots.keys is not self.keys:  # the kernels have filled a copy
-            keys, values = (batch.flatten(each[:, :, batch.past :].transpose(1, 2)) for each in slots[:2])
-            self.write(keys, values, batch.tokens)
-        elif self.drops_tokens:
+        super().commit(batch, slots)
+        if self.drops_tokens:
             self._note_kept(batch)
 
     def last_debts(self, batch: Batch, units: int) -> Tensor:
@@ -86,20 +65,8 @@ class PagedLayer(KVLayer):
             self.debts = _grown(self.debts.view(len(self.debts), units), 0, self.keys.shape[2])
         return self.debts
 
-    def _new(self, batch: Batch) -> Tensor:
-        """[tokens]: the slots of the pass's own tokens."""
-        return batch.flatten(self.table[:, batch.past :])
-
     def _note_kept(self, batch: Batch) -> None:
         self.kept[self._new(batch)] = batch.flatten(self.entries[:, batch.past :]) >= 0
-
-    def _gather(self, entries: Tensor) -> tuple[Tensor, Tensor]:
-        """[rows, heads, columns, head_dim], with zeros for no entry: the slot in its place may hold NaN."""
-        missing = (entries < 0)[:, None, :, None]
-        keys, values = (
-            pool[0][:, entries].transpose(0, 1).masked_fill_(missing, 0) for pool in (self.keys, self.values)
-        )
-        return keys, values
 
 
 class KVPool:

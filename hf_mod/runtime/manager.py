@@ -179,7 +179,7 @@ class Manager:
 
     def start(self) -> None:
         if not self.is_running():
-            self.runtime.scheduler.blocks.forget()  # the weights may have changed since it last ran
+            self.runtime.forget()  # the weights may have changed since it last ran
             self.runtime.start()
 
     def is_running(self) -> bool:

@@ -1,6 +1,7 @@
 """From a step's chunks to their logits: one flat batch, which an engine runs against the pool."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -11,13 +12,16 @@ from torch import Tensor
 from hf_mod.model.batch import Batch
 from hf_mod.model.budget_controller import BudgetController
 from hf_mod.model.budgets import ALL_PASS, Setting
+from hf_mod.model.cached_text import CachedText
 from hf_mod.model.engine import Engine, ForwardPass, Result
-from hf_mod.model.engine_registry import choose
+from hf_mod.model.engine_registry import REFERENCE, choose
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model.prompts import Prompt
+from hf_mod.model.reading import Reading
 from hf_mod.runtime.kv_pool import KVPool
 from hf_mod.runtime.sampler import logprobs_of
 from hf_mod.runtime.scheduler import Chunk
+from hf_mod.runtime.sequence import Sequence
 
 UNCUT = Setting(1.0, 0.0)  # for a unit whose tokens bring their own thresholds
 SCORED_AT_ONCE = 128  # of a prompt's tokens, whose logits each take a whole vocabulary
@@ -38,7 +42,8 @@ class ModelRunner:
             routing = chunk.sequence.routing
             mixes = self._mixes_budgets and routing.held_budget is None
             budgets = None if mixes else (routing.key, routing.prompt_key, routing.held_budget)
-            groups[budgets, chunk.sequence.long_rope, chunk.sequence.scores_prompt].append(chunk)
+            alone = id(chunk) if chunk.start == chunk.end else None
+            groups[alone, budgets, chunk.sequence.long_rope, chunk.sequence.scores_prompt].append(chunk)
         return list(groups.values())
 
     def run(self, chunks: list[Chunk]) -> list[Tensor]:
@@ -57,9 +62,36 @@ class ModelRunner:
             chunk.sequence.engine, chunk.sequence.fallback = engine.name, fallback
             if chunk.sequence.scores_prompt:
                 self._score_prompt(chunk, hidden, engine)
+        for chunk, end in zip(chunks, accumulate(counts), strict=True):
+            if (reading := chunk.sequence.reading) is not None and chunk.sequence.is_skimmed:
+                queries = {layer: each[end - 1 : end] for layer, each in forward.batch.queries.items()}
+                if (again := reading.follow(self._text(chunk.sequence), queries, chunk.end)) is not None:
+                    result.hidden[end - 1 : end] = self.decoder.final_norm(again)
         hidden = result.hidden[_last_tokens(chunks, 0)]
         logits = self.model.head(hidden, engine) if len(hidden) else hidden
         return list(logits.split([chunk.logits for chunk in chunks]))
+
+    def read(self, sequence: Sequence) -> Tensor | None:
+        """The next piece of a prompt's question routing. After the last one, the logits, [1, vocabulary]."""
+        if sequence.reading is None:
+            sequence.reading = Reading(self.decoder, sequence.computed, sequence.prompt_length)
+            sequence.unread = self._read(sequence, sequence.reading)
+            self.pool.shares.numpy()[self.pool.slots(sequence, sequence.computed, sequence.prompt_length)] = 1
+        assert sequence.unread is not None
+        if next(sequence.unread, True) is None:
+            return None
+        sequence.unread = None
+        hidden = self.decoder.final_norm(sequence.reading.hidden)
+        return self.model.head(hidden, REFERENCE if sequence.engine == REFERENCE.name else None)
+
+    def _read(self, sequence: Sequence, reading: Reading) -> Iterator[None]:
+        yield from reading.read(text := self._text(sequence))
+        assert text.ran_on is not None
+        sequence.engine, sequence.fallback = text.ran_on[0].name, text.ran_on[1]
+
+    def _text(self, sequence: Sequence) -> CachedText:
+        slots = torch.from_numpy(self.pool.slots(sequence, 0, len(sequence.token_ids))).to(self.pool.device)
+        return CachedText(self.decoder, self.pool.cache, sequence.token_ids, slots, self.decoder.engine)
 
     def _batch(self, chunks: list[Chunk]) -> Batch:
         """In the slot table, each row's cached tokens and its new ones both end at the right."""
@@ -74,6 +106,8 @@ class ModelRunner:
         batch, first = Batch(len(chunks), length, past, mask, None, device), chunks[0].sequence
         batch.ids = torch.from_numpy(ids).to(device)
         batch.generated = all(start >= sequence.prompt_length for sequence, start, _ in chunks)
+        readings = [sequence.reading for sequence, _, _ in chunks if sequence.reading and sequence.is_skimmed]
+        batch.watch(self.decoder.costs.shape, readings[0].readers if readings else ())
         batch.rope_length = len(first.token_ids) if first.long_rope else None
         return batch
 

@@ -7,11 +7,14 @@ import torch
 
 from hf_mod.model.batch import Batch
 from hf_mod.model.budgets import ALL_PASS, Setting
+from hf_mod.model.configuration_mod import PromptBudget
 from hf_mod.model.decoder import Decoder
 from hf_mod.model.flops import Unit
 from hf_mod.model.longrope import original_context
-from hf_mod.model.passes import can_spare, prompt_budget_of
+from hf_mod.model.passes import can_spare, prompt_budget_of, skims
 from hf_mod.model.prompts import Prompt
+from hf_mod.model.question_pass import why_not_covered
+from hf_mod.model.reading import Reading, dense_flops
 from hf_mod.model.report import Routed, make_report
 from hf_mod.model.selection import Decision
 from hf_mod.runtime.realised import Spending
@@ -21,6 +24,7 @@ class Routing:
     """A budget that is None is the model's own.
 
     Attributes:
+        skims: Whether a long prompt goes through question routing.
         routed: How many of the request's first tokens follow the prompt budget.
         thresholds: [2, routed units]: for the other tokens, and for those.
         held_budget: With `hold_budget`, the budget that the text is held to.
@@ -29,7 +33,12 @@ class Routing:
     """
 
     def __init__(
-        self, decoder: Decoder, prompt_length: int, budget: float | None, prompt_budget: float | None, scored: bool
+        self,
+        decoder: Decoder,
+        prompt_length: int,
+        budget: float | None,
+        prompt_budget: PromptBudget | None,
+        scored: bool,
     ) -> None:
         """A prompt that is `scored` runs as an answer does: a prompt's routers skip what only its own logits need."""
         config = decoder.config
@@ -37,6 +46,8 @@ class Routing:
         config.check_budget(self.budget)
         own = prompt_budget_of(config, self.budget, prompt_budget)
         self.prompt_budget = None if scored else own
+        asks = not scored and skims(config, self.budget, prompt_budget)
+        self.skims = asks and why_not_covered(decoder, decoder.engine) is None
         self.decoder, self.prompt_length = decoder, prompt_length
         self.routed = 0 if self.prompt_budget is None else max(0, prompt_length - config.prompt_tail)
         self.settings = decoder.settings(self.budget)
@@ -74,6 +85,13 @@ class Routing:
         routed = Routed(self.settings, prompt, wanted)
         report = make_report(decoder.costs, decoder.layer_adapters(), batch, routed, decisions, {}, "runtime")
         return Spending(report.flops, report.dense_flops, report.prompt)
+
+    def spending_of(self, tokens: int, reading: Reading) -> Spending:
+        """With question routing. The prompt's tokens that came from the prefix cache do not count."""
+        columns, layers = np.arange(reading.start, tokens), range(reading.upper.stop)
+        dense, length = dense_flops(self.decoder, columns, layers, tokens - reading.length + 1), reading.length
+        flops = np.concatenate([reading.flops[reading.start :], dense[length - reading.start :]])
+        return Spending(torch.from_numpy(flops), torch.from_numpy(dense), torch.from_numpy(columns < length))
 
 
 def _digest(routers: str, settings: dict[Unit, Setting]) -> bytes:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
+from hf_mod.model.configuration_mod import PromptBudget
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.runtime.block_manager import BlockManager
@@ -28,6 +29,7 @@ from hf_mod.runtime.speculative import Drafter, check_speculate
 BLOCK_SIZE = 16  # tokens
 MAX_SEQUENCES = 128  # that run at once
 CPU_STEP_TOKENS, STEP_TOKENS = 512, 2048  # a longer prompt takes several steps
+IDLE_TOKENS = 64  # in a step that nobody waits for, so that a new request waits for little
 
 
 class Runtime:
@@ -60,6 +62,7 @@ class Runtime:
         self.scheduler = Scheduler(BlockManager(self.pool, prefix_caching), step_tokens, max_sequences or MAX_SEQUENCES)
         self.max_tokens = min(model.config.max_position_embeddings, self.pool.most_blocks * block_size)
         self.steps = 0
+        self._unfinished: deque[tuple[list[int], str | None, int]] = deque(maxlen=8)  # skimmed texts, and how far
         self._inbox: deque[Callable[[], None]] = deque()
         self._woken, self._stepping = threading.Event(), threading.RLock()
         self._thread: threading.Thread | None = None
@@ -71,7 +74,7 @@ class Runtime:
         params: SamplingParams,
         *,
         budget: float | None = None,
-        prompt_budget: float | None = None,
+        prompt_budget: PromptBudget | None = None,
         cache_salt: str | None = None,
         continues: bool = False,
         on_output: Callable[[Output], None] | None = None,
@@ -143,6 +146,16 @@ class Runtime:
         for group in self.runner.group(chunks):
             self._run(group)
 
+    def finish_when_idle(self) -> bool:
+        """If nothing else is to do, queue a little more of the latest skimmed text at full depth."""
+        if self.busy or not self._unfinished:
+            return False
+        ids, salt, done = self._unfinished.pop()
+        if (end := done + IDLE_TOKENS) + 1 < len(ids):
+            self._unfinished.append((ids, salt, end))
+        self.submit(self.sequence(ids[: end + 1], SamplingParams(0), budget=1.0, prompt_budget=1.0, cache_salt=salt))
+        return True
+
     def _read_inbox(self) -> None:
         while self._inbox:
             self._inbox.popleft()()
@@ -150,6 +163,9 @@ class Runtime:
     def _run(self, chunks: list[Chunk]) -> None:
         """If a shared pass fails, its chunks run one by one, so that only the request at fault ends."""
         try:
+            if chunks[0].start == chunks[0].end:
+                self._read(chunks[0].sequence)
+                return
             results = self.runner.run(chunks)
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # they hold the pass's activations
@@ -165,6 +181,15 @@ class Runtime:
             except Exception as error:
                 self._end(chunk.sequence, error)
 
+    def _read(self, sequence: Sequence) -> None:
+        """What has reached full depth joins the prefix cache at once, as a chunk's blocks do."""
+        logits = self.runner.read(sequence)
+        assert sequence.reading is not None
+        if logits is not None:
+            self._advance(Chunk(sequence, sequence.computed, sequence.prompt_length), logits)
+        elif (exact := min(sequence.reading.exact, sequence.prompt_length - 2)) > sequence.computed:
+            self.scheduler.blocks.advance(sequence, exact - sequence.computed)
+
     def _advance(self, chunk: Chunk, logits: Tensor) -> None:
         """A drafted token that the sampler chooses too has run already, and its logits give the next one."""
         sequence, ran = chunk.sequence, chunk.end - chunk.start - len(chunk.sequence.draft)
@@ -176,6 +201,8 @@ class Runtime:
             long_rope, output, ran = sequence.long_rope, sequence.extend(scores), 1
             if output.finish_reason is not None:
                 self.scheduler.remove(sequence)
+                if sequence.is_skimmed and self.scheduler.blocks.prefix_caching:
+                    self._unfinished.append((sequence.token_ids, sequence.cache_salt, 0))
             elif sequence.long_rope != long_rope:
                 self.scheduler.restart(sequence)
             if sequence.on_output is not None:
@@ -193,6 +220,7 @@ class Runtime:
     def _reset(self, error: BaseException | None) -> None:
         """End every request, and start again from a state that is known to be whole."""
         self._read_inbox()
+        self._unfinished.clear()
         old = self.scheduler
         self.scheduler = Scheduler(
             BlockManager(self.pool, old.blocks.prefix_caching), old.step_tokens, old.max_sequences
@@ -201,11 +229,16 @@ class Runtime:
         for sequence in old.running + old.waiting:
             _tell_of_end(sequence, error)
 
+    def forget(self) -> None:
+        """Empty the prefix cache."""
+        self._unfinished.clear()
+        self.scheduler.blocks.forget()
+
     def warm_up(self) -> None:
         """Compile and load all that a request needs, before the loop's thread starts."""
         prompt = [0] * min(2, self.max_tokens - 1)
         self.complete(self.sequence(prompt, SamplingParams(min(2, self.max_tokens - len(prompt)), ignore_eos=True)))
-        self.scheduler.blocks.forget()
+        self.forget()
 
     @property
     def is_running(self) -> bool:
@@ -234,11 +267,13 @@ class Runtime:
             finally:
                 for sequence in list(self.scheduler.running):
                     self.scheduler.restart(sequence)
-                self.scheduler.blocks.forget()
+                self.forget()
 
     def _loop(self) -> None:
         while self.busy or not self._stopping:
-            if not self.busy or self._paused:  # a lock is not fair, so this thread stands back for whoever wants it
+            if self._paused or not (
+                self.busy or self.finish_when_idle()
+            ):  # a lock is not fair, so this thread stands back for whoever wants it
                 self._woken.wait(0.01 if self._paused else None)
                 self._woken.clear()
                 continue

@@ -17,7 +17,10 @@ _arrival = attrgetter("arrival")
 
 
 class Chunk(NamedTuple):
-    """A sequence's part of a step: its tokens from `start` to `end`. The last of them may be its draft."""
+    """A sequence's part of a step: its tokens from `start` to `end`. The last of them may be its draft.
+
+    One without tokens stands for the next piece of its question routing.
+    """
 
     sequence: Sequence
     start: int
@@ -49,7 +52,7 @@ class Scheduler:
     def restart(self, sequence: Sequence) -> None:
         """It waits again, and then computes anew whatever the prefix cache has not kept."""
         self.remove(sequence)
-        sequence.overtaken = 0
+        sequence.overtaken, sequence.unread, sequence.restarted = 0, None, sequence.restarted or bool(sequence.reading)
         insort(self.waiting, sequence, key=_arrival)
 
     def schedule(self) -> list[Chunk]:
@@ -113,6 +116,15 @@ class Scheduler:
                 continue  # the next step finds that block in the prefix cache
             overtaken = any(chunk.sequence.arrival > sequence.arrival for chunk in chunks)
             start, end = sequence.computed, len(sequence.token_ids)
+            if sequence.unread is not None or sequence.would_skim:  # a piece of that work takes a whole step
+                if left < self.step_tokens // 2 or (overtaken and sequence.overtaken < PATIENCE):
+                    sequence.overtaken += overtaken
+                    continue
+                if sequence.unread is not None or self.blocks.may_skim(sequence):
+                    chunks.append(Chunk(sequence, start, start))
+                    left, sequence.overtaken = 0, 0
+                    continue
+                sequence.routing.skims = False
             if sequence.remaining > left:
                 whole = (start + left) // size * size  # so that it can take the next block from another sequence
                 end = whole if whole > start or left < self.step_tokens // 2 else start + left

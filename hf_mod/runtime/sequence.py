@@ -1,7 +1,7 @@
 """One request, from its prompt to the end of its answer."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_mod.model.reading import Reading, is_long
 from hf_mod.runtime.detokenizer import Detokenizer
 from hf_mod.runtime.realised import Spending, realised_budgets
 from hf_mod.runtime.routing import Routing
@@ -63,6 +64,7 @@ class Sequence(Completion):
         blocks: Its block table: the pool's blocks that hold them, in order.
         hashes: Those of its full blocks, as far as they have been needed.
         draft: Tokens that may follow, which its next pass checks. They come from its `drafter`, if it has one.
+        reading: Its prompt's question routing. `unread` has the pieces of that work, while any are left.
         cached_tokens: How many of the prompt's tokens came from the prefix cache.
         overtaken: How often later requests have gone first, since it last had its turn.
         shares: For its tokens so far, in pieces of [tokens, routed units]: how much of each unit each ran.
@@ -83,7 +85,10 @@ class Sequence(Completion):
         super().__init__(prompt, max_tokens, sampler, detokenizer)
         self.routing, self.cache_salt, self.on_output = routing, cache_salt, on_output
         self.arrival = self.computed = self.cached_tokens = self.overtaken = self.accounted = 0
+        self.restarted = False
         self.drafter: Drafter | None = None
+        self.reading: Reading | None = None
+        self.unread: Iterator[None] | None = None
         self.draft: list[int] = []
         self.blocks: list[int] = []
         self.hashes: list[bytes] = []
@@ -102,11 +107,26 @@ class Sequence(Completion):
 
     def propose(self, least_chance: float) -> list[int]:
         """A draft that stays within the answer, and on one side of LongRoPE's switch."""
-        if self.drafter is None or self.engine != "cpu":  # only that engine runs rows of several lengths in one pass
+        if self.drafter is None or self.engine != "cpu" or self.is_skimmed:  # no other engine mixes rows' lengths
             return []
         end, switch = self.prompt_length + self.max_tokens - 1, self.routing.rope_switch
         end = end if switch is None or self.long_rope else min(end, switch)
         return self.drafter.propose(self.token_ids, end - len(self.token_ids), least_chance)
+
+    @property
+    def routed_tokens(self) -> int:
+        """How many of its prompt's tokens have followed the prompt budget."""
+        return self.routing.routed if self.reading is None else self.prompt_length - self.reading.start
+
+    @property
+    def would_skim(self) -> bool:
+        fresh = self.routing.skims and self.reading is None and len(self.token_ids) == self.prompt_length
+        return fresh and is_long(self.routing.decoder, self.computed, self.prompt_length)
+
+    @property
+    def is_skimmed(self) -> bool:
+        """Whether its blocks hold estimates, or tokens that ran over them, so that only its first may be shared."""
+        return self.reading is not None and self.reading.is_open and not self.restarted
 
     @property
     def long_rope(self) -> bool:
@@ -122,11 +142,13 @@ class Sequence(Completion):
     @cached_property
     def spending(self) -> Spending:
         """The FLOPs of each token of a finished request. One from the prefix cache counts as when it ran."""
+        if self.reading is not None:
+            return self.routing.spending_of(self.accounted, self.reading)
         return self.routing.spending(self.accounted, self.shares)
 
     @property
     def realised_budgets(self) -> dict[str, float | None]:
-        if self.routing.is_dense:  # a report takes as long as half a decode step
+        if self.routing.is_dense and self.reading is None:  # a report takes as long as half a decode step
             ones = torch.ones(self.accounted)
             return realised_budgets([Spending(ones, ones, torch.arange(self.accounted) < self.routing.routed)])
         return realised_budgets([self.spending])

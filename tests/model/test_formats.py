@@ -34,6 +34,16 @@ def test_it_opens_whole_and_computes_what_it_did(folder, no_grad):
         torch.testing.assert_close(output.logits.float(), expected[f"{name}.logits"], atol=1e-4, rtol=1e-4)
 
 
+def test_question_routing_computes_what_it_did(no_grad):
+    model = AutoModelForCausalLM.from_pretrained(SAVED / "v3/llama-questions", dtype=torch.float64)
+    expected = load_file(SAVED / "v3/llama-questions/expected.safetensors")
+    ids = expected["auto.ids"]
+    output = model(ids, budget=1.0, prompt_length=ids.shape[1], logits_to_keep=1, output_routing=True)
+    assert torch.equal(output.routing.decisions, expected["auto.decisions"])
+    assert not output.routing.decisions.all()
+    torch.testing.assert_close(output.logits.float(), expected["auto.logits"], atol=1e-4, rtol=1e-4)
+
+
 def test_a_version_1_adapter_computes_what_it_did(no_grad):
     base = AutoModelForCausalLM.from_pretrained(SAVED / "v1/llama-retrofit", dtype=torch.float64)
     model, expected = (

@@ -127,6 +127,7 @@ class _Pass:
         forward, tables, rows = self.forward, self.tables, []
         prompt_settings = {} if forward.prompt is None else forward.prompt.settings
         wanted, last = self._address(forward.wanted), len(tables.mlp) - 1
+        queries = {layer: self._address(each) for layer, each in self.batch.queries.items()}
         shared = None  # without a cache, each layer writes over the last one's keys and values
         for index, unit in enumerate(forward.units):
             attends, slots = unit.attends, (0,) * 5
@@ -142,7 +143,7 @@ class _Pass:
                 routing, threshold, capacity = tables.routing[unit], float(own.threshold), own.capacity
             if own := prompt_settings.get(unit):
                 prompt_routing, prompt_threshold = tables.prompt_routing[unit], float(own.threshold)
-            places = routing, prompt_routing, wanted * (unit.layer == last)
+            places = routing, prompt_routing, wanted * (unit.layer == last), queries.get(unit.layer, 0)
             rows.append((*halves, *places, *slots, threshold, prompt_threshold, capacity))
         return np.array(rows, records.UNIT)
 
@@ -152,7 +153,7 @@ class _Pass:
         table = self._units()
         fields |= {"x": self.x.data_ptr(), "units": self._address(table)}
         fields |= {"gate": GATES[self.config.gate], "keep_kv": self.config.keep_kv}
-        step = 1 if self.tokens > LONG else count
+        step = 1 if self.tokens > LONG else max(count, 1)
         for begin in range(0, count if self.tokens else 0, step):
             last = begin + step == count and forward.stream is None
             fields |= {"begin": begin, "end": begin + step, "final_norm": tables.final_norm * last}

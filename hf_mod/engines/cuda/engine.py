@@ -130,6 +130,8 @@ def gathers_from(decoder: Decoder, plan: Plan) -> float:
 def _unsupported_pass(config: Any, forward: ForwardPass) -> str | None:
     if not len(forward.batch.order):
         return "the input is all padding"
+    if forward.batch.queries:
+        return "it keeps no queries"
     if forward.thresholds is not None:
         return "its rows all run at one budget"
     if not config.keep_kv and (forward.settings or forward.cache is not None):

@@ -177,6 +177,12 @@ def attend(address: int, task: int, scratch: int) -> None:
         running[2 * at], running[2 * at + 1] = HIDDEN, 0
     for i in range(queries * size):
         q[i] *= f32(layer.scaling)
+    for at in range(count if unit.queries else 0):
+        copy(
+            shifted(q, at * group * size),
+            group * size,
+            floats(unit.queries, (tokens[at] * state.heads + head * group) * size),
+        )
     fill(mixed, queries * size, 0.0)
 
     end = _visible(state, layer.window, before, tokens[count - 1])[1]

@@ -42,9 +42,9 @@ ROUTING = _record("", **dict.fromkeys(("router", "hidden", "output", "down", "up
 
 # One unit of one pass, with the fields of `kv_cache.Slots`. If the new tokens have entries already, `next_free` is
 # `PAGED`, or `PAGED_DROPPING` where those that skip give theirs up.
-# If there are flags in `wanted`, the other tokens get no update.
+# If there are flags in `wanted`, the other tokens get no update. Any `queries` get a copy of them.
 UNIT = _record(
-    "attention mlp routing prompt_routing wanted keys values stride entries next_free",
+    "attention mlp routing prompt_routing wanted queries keys values stride entries next_free",
     "threshold prompt_threshold capacity",
 )
 # With `hold_budget`, what `holding.spend` needs of each unit.

@@ -1,0 +1,79 @@
+"""One text with a slot for each token's keys and values, so that any of its tokens can run any layers, in any order."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import Cache
+
+from .attention import rotate
+from .batch import Batch
+from .decoder import Decoder
+from .engine import Engine, ForwardPass
+from .engine_registry import choose
+from .question_router import CHUNK
+
+
+class CachedText:
+    """`cache` has a `TableLayer` for each layer, and `slots`, [tokens] of int32, says where each token lies in them."""
+
+    def __init__(self, decoder: Decoder, cache: Cache, ids: Sequence[int], slots: Tensor, engine: str) -> None:
+        self.decoder, self.cache, self.ids, self.slots, self.engine = decoder, cache, ids, slots, engine
+        self.layers = decoder.layer_adapters()
+        self.ran_on: tuple[Engine, str | None] | None = None  # the engine of its last pass, and why if it fell back
+
+    def span(self, start: int, end: int) -> Tensor:
+        return torch.arange(start, end, device=self.slots.device)
+
+    def embed(self, columns: Tensor) -> tuple[Batch, Tensor]:
+        """A batch of the tokens at these rising columns, at their true positions, and their embeddings."""
+        start, end = int(columns[0]), int(columns[-1]) + 1
+        batch = Batch(1, end - start, start, None, None, columns.device)
+        batch.ids = torch.tensor([self.ids[start:end]], device=columns.device)
+        if len(columns) < batch.length:
+            batch.cells, batch.order, batch.positions, batch.first = columns - start, columns, columns, columns == 0
+        for layer in self.cache.layers:
+            layer.point_at(self.slots[None, :end], start)
+        engine = choose(self.engine, self.decoder, ForwardPass(batch, [], {}, self.cache))
+        self.ran_on = engine
+        return batch, self.decoder.embed(batch, torch.float32 if engine.engine.name == "cpu" else None)
+
+    def run(
+        self, columns: Tensor, layers: range, x: Tensor | None = None, watched: Collection[int] = (), wanted: int = 0
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """The stream of these tokens after `layers`, from `x` or their embeddings, and the `watched` layers' queries.
+
+        Of the model's last layer, all but the `wanted` last tokens need only their keys and values.
+        """
+        batch, embedded = self.embed(columns)
+        batch.watch(self.decoder.costs.shape, [layer for layer in watched if layer in layers])
+        units = [unit for unit in self.decoder.units(()) if unit.layer in layers]
+        forward = ForwardPass(batch, units, {}, self.cache, stream=embedded if x is None else x)
+        if layers.stop == len(self.layers) and wanted < len(columns):
+            forward.wanted = (self.span(0, len(columns)) >= len(columns) - wanted) | batch.first
+        assert self.ran_on is not None
+        return self.ran_on[0].run(self.decoder, forward).hidden, batch.queries
+
+    def estimate(self, columns: Tensor, layers: range, states: Tensor) -> None:
+        """Give these tokens estimated keys and values in `layers`, from their `states` after the skim."""
+        batch, skimmed = self.embed(columns)[0], self.decoder.config.skim_layers
+        z = self.layers[0].normalise(states)
+        for index in layers:
+            keys, values = self.decoder.question_router.estimator(z, index - skimmed)
+            if (layer := self.layers[index]).rotates:
+                keys = rotate(keys, *batch.rotary[layer.rotary_kind])
+            self.cache.layers[index].write(keys, values, batch.tokens)
+
+    def attention(self, index: int, queries: Tensor, end: int) -> Tensor:
+        """[heads, tokens, chunks]: how the tokens before `end`, whose scaled `queries` these are, attend in a layer."""
+        layer, (count, heads, size) = self.layers[index], queries.shape
+        keys = self.cache.layers[index].keys[0].index_select(1, self.slots[:end])
+        grouped = queries.transpose(0, 1).reshape(len(keys), -1, size)
+        scores = (grouped @ keys.to(grouped).mT).view(heads, count, end)
+        if layer.family.attention_softcap and (cap := layer.attention.attn_logit_softcapping):
+            scores = torch.tanh(scores / cap) * cap
+        if count > 1 or layer.window is not None:
+            distance = self.span(end - count, end)[:, None] - self.span(0, end)
+            scores.masked_fill_((distance < 0) | (distance >= (layer.window or end)), -torch.inf)
+        return F.pad(scores.softmax(-1), (0, -end % CHUNK)).unflatten(-1, (-1, CHUNK)).sum(-1)

@@ -1,0 +1,63 @@
+"""Question routing in the runtime."""
+
+import pytest
+import tiny
+from alone import by_itself, check_blocks, request, result, run
+
+from hf_mod.model import reading
+from hf_mod.runtime.runtime import Runtime
+
+TEXT = tiny.token_ids(1, 900)[0].tolist()
+PROMPTS = TEXT[:300], TEXT[300:330], TEXT[400:651]
+
+
+@pytest.mark.parametrize(("engine", "gate"), [("cpu", 1), ("torch", 1), ("cpu", -1)])
+def test_each_request_gets_what_generate_gives(engine, gate, monkeypatch):
+    monkeypatch.setattr(reading, "DEMAND", 0.0)
+    monkeypatch.setattr(reading, "PIECE", 40)
+    runtime = Runtime(model := tiny.skimming(engine=engine, gate=gate))
+    run(runtime, *(sequences := [request(runtime, ids, 8) for ids in PROMPTS]))
+    assert list(map(result, sequences)) == [by_itself(model, ids, 8) for ids in PROMPTS]
+    assert {each.engine for each in sequences} == {engine}
+    run(runtime, dense := request(runtime, PROMPTS[0], 8, prompt_budget=1.0))
+    assert dense.cached_tokens == (64 if gate > 0 else 288)
+    assert result(dense) == by_itself(model, PROMPTS[0], 8, prompt_budget=1.0)
+
+
+def test_a_skimmed_text_is_finished_when_nothing_else_is_to_do():
+    runtime = Runtime(model := tiny.skimming())
+    first = runtime.complete(request(runtime, PROMPTS[0], 8, cache_salt="mine"))
+    assert first.is_skimmed
+    while runtime.finish_when_idle():
+        run(runtime)
+    ids = first.token_ids + TEXT[-10:]
+    second = runtime.complete(request(runtime, ids, 8, cache_salt="mine"))
+    assert (second.cached_tokens, result(second)) == (304, by_itself(model, ids, 8, prompt_budget=1.0))
+    assert runtime.complete(request(runtime, ids, 1)).cached_tokens == 0
+
+
+def test_a_follow_up_that_comes_first_is_routed_by_its_own_question():
+    runtime = Runtime(model := tiny.skimming())
+    ids = runtime.complete(request(runtime, PROMPTS[0], 8)).token_ids + TEXT[-10:]
+    assert runtime.complete(request(runtime, ids, 8)).answer_ids == by_itself(model, ids, 8)[0]
+
+
+def test_a_text_that_many_ask_about_runs_once_at_full_depth():
+    runtime = Runtime(tiny.skimming())
+    run(runtime, *(sequences := [request(runtime, [*TEXT[:800], own], 2) for own in range(6)]))
+    assert [each.is_skimmed for each in sequences] == [True] * 2 + [False] * 4
+    assert [each.cached_tokens for each in sequences[3:]] == [800] * 3
+
+
+def test_a_skimmed_request_that_is_preempted_or_cancelled_leaks_nothing():
+    runtime = Runtime(tiny.skimming(), cache_tokens=600)
+    sequences = [request(runtime, ids, 40) for ids in (PROMPTS[0], PROMPTS[2], TEXT[600:])]
+    for sequence in sequences:
+        runtime.submit(sequence)
+    while runtime.busy:
+        if sequences[2].unread is not None:
+            runtime.cancel(sequences[2])
+        runtime.step()
+        check_blocks(runtime)
+    assert [each.finish_reason for each in sequences] == ["length", "length", "cancelled"]
+    assert sequences[1].restarted
