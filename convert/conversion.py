@@ -28,7 +28,7 @@ from hf_mod.convert.options import CalibrationOptions, RoutingOptions
 from hf_mod.convert.output import Output
 from hf_mod.data import Data
 from hf_mod.hub.upload import destination, retry_advice, upload
-from hf_mod.model.configuration_mod import MoDConfig
+from hf_mod.model.configuration_mod import MoDConfig, PromptBudget
 from hf_mod.model.errors import MoDError
 from hf_mod.terminal.progress import note
 
@@ -42,7 +42,7 @@ def convert(
     data: Data | None = None,
     column: str | None = None,
     budget: float | None = None,
-    prompt_budget: float | None = None,
+    prompt_budget: PromptBudget | None = None,
     hold_budget: bool = False,
     preset: str = "retrofit",
     capacity: Capacity | None = None,
@@ -75,7 +75,7 @@ def convert(
         data: Text to calibrate on. With None, only synthetic text is used, which is made without a network.
         column: The column of `data` that holds the text.
         budget: Decoder FLOPs as a share of the dense decoder's. 0.75 by default, or 1.0 beside a `prompt_budget`.
-        prompt_budget: The same for a prompt's tokens, which get routers of their own.
+        prompt_budget: The same for a prompt's tokens, which get routers of their own. "auto" fits question routing.
         hold_budget: Make the model move its thresholds within each text, so that any text keeps the budget.
         preset: "retrofit" or "paper".
         capacity: For the paper preset, in place of a budget. 0.125 by default. A list has one for each routed layer.

@@ -8,6 +8,7 @@ from torch import Tensor
 from hf_mod.calibration.calibrate import calibrate
 from hf_mod.calibration.engine_check import use_engine
 from hf_mod.calibration.mixing import budget_samples, mixed_samples
+from hf_mod.calibration.question_check import document_length, fit_question_routing
 from hf_mod.calibration.workspace import Workspace
 from hf_mod.checkpoint.devices import dtype_name
 from hf_mod.checkpoint.recipe import Step
@@ -36,9 +37,11 @@ class Job:
         self.source, self.config, self.options, self.tokenizer, self.seed = source, config, options, tokenizer, seed
         self.tokens, self.length, self.mix = options.amounts(config)
         self.text: Tokens | None = None
+        if tokenizer is None and (options.data is not None or config.skim_layers is not None):
+            raise missing_tokenizer(source.model or source.label)
+        if config.skim_layers is not None:
+            document_length(config, self.length)
         if options.data is not None:
-            if tokenizer is None:
-                raise missing_tokenizer(source.model or source.label)
             self.text = load_text(options.data, options.column, tokenizer, config, sample=self.tokens)
             check_enough(len(self.text))
 
@@ -51,18 +54,32 @@ class Job:
         work.claim([*self._identity(), digest(self.source.expected.logits), config.to_json_string(), dtype])
         if _RESULT not in work:
             figures = self._calibrate(model, work)
-            work.save(_RESULT, routing_state(model), figures)
+            work.save(_RESULT, routing_state(model, self.source.dtype), figures)
         work.keep_only(_RESULT)
-        state, (sizes, step.results) = work.load(_RESULT)
+        state, (sizes, step.results, check) = work.load(_RESULT)
+        if check is not None:
+            step.checks["question_routing"] = check
+            config.prompt_budget = None if check["unsafe"] else config.prompt_budget
         step.set_data(options.data)
         step.settings |= sizes | {"column": options.column, "dtype": dtype}
         step.settings |= {"mix": None if self.text is None else self.mix}
         return state
 
-    def _calibrate(self, model: MoDForCausalLM, work: Workspace) -> tuple[dict[str, int], dict[str, Any]]:
-        """Returns the size of the text that it used, and what it measured."""
+    def _calibrate(self, model: MoDForCausalLM, work: Workspace) -> tuple[dict[str, int], Any, Any]:
+        """Returns the size of the text that it used, what it measured on that, and the check of question routing."""
         config = self.config
-        samples, held_out = self._samples(model, work)
+        sizes, results = self._routers(model, work) if config.has_routes or config.prompt_budgets else ({}, None)
+        if config.skim_layers is None:
+            return sizes, results, None
+        asked = self.text, self.tokens, self.length, self.mix, self.seed
+        return (
+            {"tokens": self.tokens, "length": self.length} | sizes,
+            results,
+            fit_question_routing(model, self.tokenizer, *asked),
+        )
+
+    def _routers(self, model: MoDForCausalLM, work: Workspace) -> tuple[dict[str, int], dict[str, Any]]:
+        config, (samples, held_out) = self.config, self._samples(model, work)
         prompts = config.prompt_budgets is not None
         for prompt in [False] * config.has_routes + [True] * prompts:
             calibrate(model, samples, prompt, work, self.seed, for_budgets=budget_samples(self.text, samples))

@@ -13,7 +13,7 @@ from hf_mod.checkpoint.devices import pick_device, pick_dtype
 from hf_mod.checkpoint.source.model import Source
 from hf_mod.checkpoint.text import check_text, window_length
 from hf_mod.data import Data
-from hf_mod.model.configuration_mod import MoDConfig, check_routing_names, check_share
+from hf_mod.model.configuration_mod import AUTO, MoDConfig, PromptBudget, check_routing_names, check_share
 from hf_mod.model.engine_registry import check_engine
 from hf_mod.model.errors import MoDError
 
@@ -23,7 +23,7 @@ class RoutingOptions:
     """The arguments of `convert` that shape the routed model."""
 
     budget: float | None
-    prompt_budget: float | None
+    prompt_budget: PromptBudget | None
     hold_budget: bool
     preset: str
     capacity: Capacity | None
@@ -35,7 +35,9 @@ class RoutingOptions:
         check_flag("calibrate", self.calibrate)
         check_routing_names({} if self.routing is None else self.routing)
         check_amount(self.budget, self.capacity)
-        self.budget, self.prompt_budget = _share("budget", self.budget), _share("prompt budget", self.prompt_budget)
+        self.budget = _share("budget", self.budget)
+        if not (isinstance(self.prompt_budget, str) and self.prompt_budget == AUTO):
+            self.prompt_budget = _share("prompt budget", self.prompt_budget)
         if isinstance(self.capacity, Iterable) and not isinstance(self.capacity, str | bytes | Mapping):
             self.capacity = [_share("capacity", share) or 0.0 for share in self.capacity]
         else:

@@ -24,6 +24,8 @@ def use_engine(model: MoDForCausalLM, engine: str) -> None:
     if model.config.selection == "topk":
         model(ids, routing="topk")
     prompt = not model.config.has_routes
+    if prompt and model.config.prompt_budgets is None:  # question routing's passes are dense ones
+        return
     stream = Stream(decoder, Samples.plain(ids.cpu()), prompt)  # as in calibration
     for unit in decoder.costs.units:
         stream.advance(unit, Setting(0.5, 0.0))

@@ -6,10 +6,12 @@ import torch
 
 from hf_mod.calibration.calibrate import LOGIT_ROWS
 from hf_mod.calibration.mixing import HELD_OUT
+from hf_mod.calibration.question_check import BESIDE_DOCUMENT, document_length
 from hf_mod.calibration.resource_check import Resources
 from hf_mod.calibration.sampling import spill_stride
 from hf_mod.calibration.stream import tokens_at_once
 from hf_mod.calibration.synthetic.author import SAMPLED_SHARE
+from hf_mod.calibration.synthetic.long_prompts import PASSAGE_TOKENS, PASSAGES
 from hf_mod.calibration.synthetic.passages import CACHED_AT_ONCE
 from hf_mod.checkpoint.source.weights import empty_model
 from hf_mod.checkpoint.writing import SHARD_BYTES
@@ -33,6 +35,9 @@ class Sizes:
         shape = costs.shape
         self.width, self.depth = shape.width, len(shape.windows)
         self.routing = 4 * self.units * shape.width * (2 * config.bypass_rank + 2)  # bytes of one set of routers
+        upper = 0 if config.skim_layers is None else self.depth - config.skim_layers
+        self.estimator = upper * 2 * shape.kv_heads * shape.head_dim * (shape.width + 1)  # its parameters
+        self.stored_estimator = self.estimator * stored.itemsize
         self.token_cache = 2 * self.depth * shape.kv_heads * shape.head_dim * self.dtype.itemsize
         inner = max(shape.mlp_width, shape.expert_width * shape.experts_per_token)
         self.token_activations = (10 * shape.width + 4 * inner) * self.dtype.itemsize  # of a layer, for its backward
@@ -53,14 +58,25 @@ def to_calibrate(sizes: Sizes, tokens: int, router_sets: int) -> tuple[float, fl
     return memory, spilled + router_sets * (4 * sizes.units * width**2 + 3 * sizes.routing)
 
 
+def to_fit_skimming(sizes: Sizes, length: int) -> float:
+    """The memory beside the weights, for question routing: the estimator and its sums, and the check's KV caches."""
+    tokens = document_length(sizes.config, length) + BESIDE_DOCUMENT
+    caches = 4 * tokens * sizes.token_cache * (4 // sizes.dtype.itemsize if sizes.device.type == "cpu" else 1)
+    work = max(caches + tokens * sizes.token_activations, 2 * PASSAGES * PASSAGE_TOKENS * sizes.token_cache)
+    return 2 * 4 * sizes.estimator + 4 * 8 * sizes.width**2 + work
+
+
 def conversion(sizes: Sizes, tokens: int | None, length: int, mix: float) -> Resources:
     """`tokens` is None without calibration."""
     router_sets = sizes.config.has_routes + (sizes.config.prompt_budgets is not None)
     routing = router_sets * sizes.routing
-    result = sizes.stored + routing
+    result = sizes.stored + routing + sizes.stored_estimator
     if tokens is None:
         return Resources(torch.device("cpu"), routing + 2 * min(SHARD_BYTES, result), result, result)
     sampling = to_sample(sizes, mix * (tokens + min(HELD_OUT * length, tokens)))
     fitting, disk = to_calibrate(sizes, tokens, router_sets)
-    memory = sizes.weights + routing + max(sampling, fitting, sizes.loading)
+    if not router_sets:
+        sampling, fitting, disk = 0, 0, result + sizes.stored_estimator
+    skimming = to_fit_skimming(sizes, length) if sizes.estimator else 0
+    memory = sizes.weights + routing + max(sampling, fitting, skimming, sizes.loading)
     return Resources(sizes.device, memory, max(disk, result), result)

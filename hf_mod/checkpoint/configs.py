@@ -9,7 +9,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from hf_mod.checkpoint.arguments import Capacity, check_amount
 from hf_mod.checkpoint.names import HUB_ID, Name, explained, read_json
-from hf_mod.model.configuration_mod import MoDConfig
+from hf_mod.model.configuration_mod import AUTO, MoDConfig, PromptBudget
 from hf_mod.model.errors import MoDError
 from hf_mod.model.families import family_named
 from hf_mod.model.modeling_mod import MoDForCausalLM
@@ -83,7 +83,7 @@ def routed_config(
     model: Name | MoDForCausalLM,
     budget: float | None,
     capacity: Capacity | None = None,
-    prompt_budget: float | None = None,
+    prompt_budget: PromptBudget | None = None,
 ) -> MoDConfig:
     """The config of a converted model, once it is clear that the model can run at these settings."""
     check_amount(budget, capacity)
@@ -103,6 +103,8 @@ def routed_config(
     if budget is not None:
         config.check_budget(budget)
     config.check_prompt_budget(prompt_budget)
+    if prompt_budget == AUTO and (config.budget if budget is None else budget) != 1:
+        raise MoDError("--prompt-budget auto skims only at budget 1.0. Give --budget 1.0 with it.")
     if capacity is not None:
         copy.deepcopy(config).set_capacity(capacity)
     return config
@@ -119,7 +121,7 @@ def runnable_config(
     model: Name | MoDForCausalLM,
     budget: float | None,
     capacity: Capacity | None = None,
-    prompt_budget: float | None = None,
+    prompt_budget: PromptBudget | None = None,
 ) -> MoDConfig:
     """As `routed_config`, for a command that also runs a model that was never converted, at budget 1.0."""
     if isinstance(model, MoDForCausalLM) or not is_unconverted(model):

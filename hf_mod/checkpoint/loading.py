@@ -13,6 +13,7 @@ from hf_mod.checkpoint.names import Name, explained
 from hf_mod.checkpoint.stored import CONSTANT, abridged
 from hf_mod.checkpoint.views import view_of, without_routing
 from hf_mod.checkpoint.wrapping import attach_routing
+from hf_mod.model.configuration_mod import PromptBudget
 from hf_mod.model.engine_registry import check_engine, choose
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
@@ -24,6 +25,9 @@ def load_model(name: Name, device: Any, dtype: Any, **options: Any) -> PreTraine
     """A routed or dense model, in `eval()`. Weights that are missing or not finite are refused."""
     if (base := adapter_base(name)) is not None:
         model = with_adapter(load_model(base, device, dtype, **options), name).merge_and_unload()
+        if isinstance(model, MoDForCausalLM) and model.config.skim_layers is not None:
+            model.model.question_router.gate.shut()
+            note(f"Question routing was fitted without the adapter {name}, so no prompt is skimmed.")
     else:
         model, unused = open_model(name, device, dtype, **options)
         if unused:
@@ -94,7 +98,7 @@ def routed_model(
     hold_budget: bool | None = None,
     capacity: Capacity | None = None,
     engine: str | None = None,
-    prompt_budget: float | None = None,
+    prompt_budget: PromptBudget | None = None,
 ) -> Any:
     """The model in `eval()` at this budget, on this engine. Of one in memory it is a view, free to change.
 

@@ -23,11 +23,12 @@ from hf_mod.model.modeling_mod import MoDForCausalLM
 SHARD_BYTES = 400_000_000
 
 
-def routing_state(model: MoDForCausalLM) -> dict[str, Tensor]:
-    """The tensors that conversion adds."""
+def routing_state(model: MoDForCausalLM, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
+    """The tensors that conversion adds: in float32, but for the estimator, which is in the checkpoint's dtype."""
     parts = model.model.routing_modules().items()
     state = (item for name, part in parts for item in part.state_dict(prefix=f"model.{name}.").items())
-    return {name: tensor.float().cpu() for name, tensor in state}
+    large = dtype or model.dtype
+    return {name: tensor.to("cpu", large if ".estimator." in name else torch.float32) for name, tensor in state}
 
 
 def _fingerprint(tensor: Tensor) -> tuple[object, ...]:

@@ -46,7 +46,7 @@ def test_the_checkpoint_is_complete_and_keeps_the_source_dtype(text, tmp_path):
         assert torch.equal(saved.pop(f"model.backbone.{name}"), tensor)
     assert {tensor.dtype for tensor in saved.values()} == {torch.float32}
     config = json.loads((tmp_path / "out" / "config.json").read_text())
-    assert (config["model_type"], config["format_version"], config["source"]) == ("mod", 2, "dense")
+    assert (config["model_type"], config["format_version"], config["source"]) == ("mod", 3, "dense")
     assert (type(model), model.dtype, model.generation_config.temperature) == (MoDForCausalLM, torch.bfloat16, 0.3)
     assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == tiny.CHAT_TEMPLATE
     for file in (tmp_path / "out").iterdir():

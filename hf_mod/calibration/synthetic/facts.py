@@ -14,6 +14,7 @@ class Fact(NamedTuple):
     text: str
     question: str = ""
     answer: str = ""
+    short: str = ""  # the part of the answer that has to be there
 
 
 # A statement, and then its questions, each with its answer in a sentence. The brackets hold the short answer.
@@ -184,4 +185,4 @@ def rows(rng: Random) -> Iterator[Fact]:
 def _asked(text: str, asked: str, brief: bool) -> Fact:
     question, answer = asked.split("|")
     before, short, after = answer.replace("]", "[").split("[")
-    return Fact(text, question, short if brief else before + short + after)
+    return Fact(text, question, short if brief else before + short + after, short)

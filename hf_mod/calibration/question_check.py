@@ -1,0 +1,101 @@
+"""Question routing from end to end: fit it, set its gate on other prompts, and count its answers beside dense's."""
+
+from random import Random
+from typing import Any
+
+import torch
+
+from hf_mod.calibration.question_routing import Scouted, fit_estimates, fit_gate, fit_router, scout
+from hf_mod.calibration.synthetic.long_prompts import Library, Prompt, filler
+from hf_mod.chat.answering import Decoding
+from hf_mod.data import Tokens
+from hf_mod.evaluation.marking import is_right
+from hf_mod.model.configuration_mod import AUTO, MoDConfig
+from hf_mod.model.errors import MoDError
+from hf_mod.model.longrope import original_context
+from hf_mod.model.modeling_mod import MoDForCausalLM
+from hf_mod.model.question_pass import is_cuda
+from hf_mod.runtime.realised import realised_budgets
+from hf_mod.runtime.runtime import Runtime
+from hf_mod.terminal.progress import track
+
+BESIDE_DOCUMENT = 320  # tokens that a prompt may have for its template, its request and its answer
+ANSWER_TOKENS = 24
+MARGIN = 0.05  # of the gate's threshold, above the highest score of a request that must not be skimmed
+# A model is skimmed only if its dense self gets enough right to judge by, the gate lets enough through, and most of the
+# right answers are kept. The sample is small, so this is a check for gross failure.
+FEWEST_RIGHT, LEAST_SKIMMED, LEAST_KEPT = 4, 0.3, 0.8
+
+
+def document_length(config: MoDConfig, length: int) -> int:
+    """Of the documents to fit on: long enough to be skimmed, and within the context. It refuses what has none."""
+    if original_context(config) is not None:
+        raise MoDError("Question routing does not cover LongRoPE. Give a number, as in --prompt-budget 0.625.")
+    most = config.max_position_embeddings - BESIDE_DOCUMENT
+    if most < config.shortest_skim:
+        raise MoDError(
+            f"Question routing needs a context of {config.shortest_skim + BESIDE_DOCUMENT} tokens, and this model has "
+            f"{config.max_position_embeddings}. Give a number, as in --prompt-budget 0.625 or --budget 0.75."
+        )
+    return min(most, max(length, config.shortest_skim * 7 // 5))
+
+
+def fit_question_routing(
+    model: MoDForCausalLM, tokenizer: Any, text: Tokens | None, tokens: int, length: int, mix: float, seed: int
+) -> dict[str, Any]:
+    """Returns the check's counts. If they say why skimming is "unsafe", the gate is shut."""
+    decoder, rng, length = model.model, Random(seed), document_length(model.config, length)
+    if is_cuda(decoder, decoder.engine):
+        model.set_engine("torch")
+    passages, count = filler(model, tokenizer, text, mix, rng), max(4, tokens // length)
+    held = max(1, len(passages) // 4)
+    fitted = Library(tokenizer, passages[held:] or passages, length, 0, rng)
+    checked = Library(tokenizer, passages[:held], length, 1, rng)
+    documents = [fitted.prompts() for _ in range(count - count // 4)]
+    prompts, others = (
+        [each for own in documents for each in own],
+        [p for _ in range(count // 4) for p in checked.prompts()],
+    )
+    fit_estimates(decoder, [own[0].ids for own in documents])
+    seen = scout(decoder, prompts, "Fitting the router and the gate")
+    fit_router(decoder, seen)
+    fit_gate(decoder, prompts, seen)
+    figures = _set_gate(model, others, scout(decoder, others, "Setting the gate")) | _answers(model, tokenizer, others)
+    if unsafe := _why_unsafe(figures):
+        decoder.question_router.gate.shut()
+    return figures | {"unsafe": unsafe, "length": length, "tokens": count * length}
+
+
+@torch.no_grad()
+def _set_gate(model: MoDForCausalLM, prompts: list[Prompt], seen: list[Scouted]) -> dict[str, int]:
+    """So that none of these wordings, which it was not fitted on, is skimmed unless it is a look-up."""
+    gate, looks_up = model.model.question_router.gate, torch.tensor([prompt.is_look_up for prompt in prompts])
+    states = torch.stack([each.state for each in seen])
+    gate.probe.bias -= gate(states).cpu()[~looks_up].max().clamp(min=0) + MARGIN
+    return {"look_ups": int(looks_up.sum()), "look_ups_skimmed": int((gate(states).cpu()[looks_up] > 0).sum())}
+
+
+def _answers(model: MoDForCausalLM, tokenizer: Any, prompts: list[Prompt]) -> dict[str, Any]:
+    asked, decoding = [prompt for prompt in prompts if prompt.source], Decoding(ANSWER_TOKENS)
+    capacity, right, spending = 2 * max(len(each.ids) for each in prompts) + ANSWER_TOKENS, list[list[bool]](), []
+    sides = {budget: Runtime(model, tokenizer, capacity, prefix_caching=budget == 1) for budget in (1.0, AUTO)}
+    for prompt in track(asked, "Answering, dense and skimmed"):
+        answers = [decoding.answer(side, prompt.ids, prompt_budget=budget) for budget, side in sides.items()]
+        right.append([is_right(answer.text, prompt.reference) for answer in answers])
+        spending.append(answers[1].spending)
+    return {
+        "questions": len(asked),
+        "dense_right": sum(dense for dense, _ in right),
+        "routed_right": sum(routed for _, routed in right),
+        "realised_prompt_budget": realised_budgets(spending)["realised_prompt_budget"],
+    }
+
+
+def _why_unsafe(figures: dict[str, Any]) -> str | None:
+    if figures["dense_right"] < FEWEST_RIGHT:
+        return "the dense model answers too few questions about a long text to check it by"
+    if figures["look_ups_skimmed"] < LEAST_SKIMMED * figures["look_ups"]:
+        return "no gate tells its look-ups from other requests"
+    if figures["routed_right"] < LEAST_KEPT * figures["dense_right"]:
+        return "it loses too many right answers"
+    return None

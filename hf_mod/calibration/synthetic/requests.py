@@ -1,0 +1,203 @@
+"""What people ask of a long text. A *look-up* needs one or two places in it, and the others need all of it."""
+# ruff: noqa: RUF001
+
+# They need no answer in the text: the gate learns only what kind of request they are.
+LOOK_UPS = """
+What year did the war with {name} end?
+Who was the first president of {firm}?
+How many goals did {person} score in the final?
+Which river flows through {place}?
+What is another name for the {word} valve?
+When was the cathedral in {place} consecrated?
+Where did the survivors settle after the flood?
+Why did {person} resign?
+What caused the decline of the wool trade?
+How much did the new stadium cost?
+What percentage of voters supported the reform?
+What type of rock is found beneath the valley?
+What do plants release when they are short of water?
+Whose theory was rejected by the committee?
+In which city was the treaty signed?
+By what year had the population doubled?
+After his defeat, where did the king flee?
+The second engine was built by which company?
+The disease is spread by what?
+{person} was awarded what prize in {year}?
+Name the ship on which they sailed.
+What does the abbreviation stand for?
+What is the term for a cell that has lost its nucleus?
+How long did the siege last?
+How did the thieves get into the vault?
+How far is {place} from the coast?
+What did the judge say about the contract?
+What happened on {date}?
+What was the main export of the colony?
+Which two countries refused to join the alliance?
+Besides coal, what else was mined there?
+What kind of music did the band play at first?
+Did {person} ever return to {place}?
+Is the museum open on Mondays?
+Was the bill passed before the election?
+Who succeeded him as bishop?
+What is needed for the reaction to start?
+What are the particles that carry the force called?
+At what temperature does the alloy melt?
+What is the deadline for applications?
+what's the phone number of the support desk
+who wrote the screenplay
+Tell me the date of the second hearing.
+I can't find the dose for children. What is it?
+Find the price of the {word} model.
+Give the name of the architect who drew the plans.
+According to the text, what limits the size of a city?
+Based on the passage above, who owned the land in {year}?
+What does clause {count} say about late payment?
+Quote the sentence that mentions {person}.
+Copy out the paragraph that begins with "The first of these".
+What is the value of {key}?
+What does the function {key} return?
+Which exception does {key} raise if the file is missing?
+Show me the definition of {key}.
+What is the default timeout?
+Which error code is logged at {time}?
+In which town was the founder of {firm} born?
+What has been blamed for the loss of the forests?
+What must a member do before being allowed to vote?
+To whom did the council report?
+What effect did the tax have on farmers?
+How is the length of a term determined?
+What were the rebels known as?
+Which network broadcast the game?
+How old was she when the book appeared?
+Wann wurde die Kirche in {place} gebaut?
+Wer hat {firm} gegründet?
+Où est né {person} ?
+Combien de temps a duré le voyage ?
+¿En qué año se abrió el puerto?
+¿Quién ganó la carrera?
+Dove si trova la biblioteca?
+В каком году был построен мост?
+这座桥是谁设计的？
+""".strip().splitlines()
+
+OTHERS = """
+Summarise this text.
+Summarize the above in three sentences.
+TL;DR
+Give me the gist.
+Write an abstract for this.
+What is this text about?
+What are the main points?
+What is the author's overall argument?
+What can we learn from all this?
+Which topics does the document cover?
+What happens in this story?
+Can you give me an overview?
+Could you explain this to me in simple words?
+What are the key takeaways from the meeting?
+What would be a good title for it?
+Outline the structure of the document.
+Make a timeline of the events.
+List the people and places that this mentions.
+List all the dates above.
+Extract every number, with its unit.
+Find all the email addresses.
+Name each company that appears in the text.
+Which cities are mentioned?
+Who are all the people in this text?
+What are all the functions defined here?
+Turn this into a table.
+Convert the data to JSON.
+How many times does the word "{word}" appear?
+How many different people are named?
+How many paragraphs are there?
+How many rows have a value above {count}?
+Count the errors in this log.
+What is the total of all the amounts?
+What is the average age of these people?
+Which word occurs most often?
+Which of all these entries is the largest?
+What is the earliest year mentioned anywhere?
+Are there any contradictions in this text?
+Is anything missing from this report?
+Does every section have a heading?
+Compare the first half with the second.
+Rewrite this in your own words.
+Rewrite the whole text for a child of ten.
+Make it shorter and more formal.
+Fix the spelling and the grammar.
+Proofread this.
+Repeat the text above word for word.
+Replace every name with its initials.
+Put it into bullet points.
+Turn it into a poem.
+Continue the text.
+Go on.
+Write the next paragraph in the same style.
+What might happen next?
+Write a reply to this.
+Draft an email to {person} that reports all of this.
+What do you think of it?
+How could I improve this essay?
+Give me feedback on my draft.
+Grade this from 1 to 10, and say why.
+Who is the intended audience?
+What kind of document is this?
+Suggest five keywords.
+Explain what this code does.
+Review this code.
+Add comments to the code.
+Are there any bugs in this?
+Write tests for this module.
+Refactor it.
+Thanks! That is all.
+Please read this carefully, and remember it.
+Fasse den Text zusammen.
+Worum geht es in diesem Text?
+Résume ce texte.
+Dresse la liste de tous les noms.
+¿De qué trata el texto?
+Reescribe todo el texto.
+Elenca tutte le date.
+Кратко перескажи этот текст.
+请总结这篇文章。
+""".strip().splitlines()
+
+# They mean nothing without the turn before, so the prompt's end does not say where to look.
+FOLLOW_UPS = (
+    *("Why?", "Tell me more.", "And {name}?", "What about the other one?", "Are you sure?", "And the next?"),
+    *("Same question for {person}.", "How do you know?", "No, the second one.", "And in {year}?", "What else?"),
+)
+# A system prompt that only sets the scene, and one with a rule that the answer has to follow.
+SYSTEMS = "You are a helpful assistant.", "You answer questions about documents.", "You work for {firm}."
+RULES = (
+    "Always answer in capital letters.",
+    "Begin every reply with the word {name}.",
+    "Reply only in JSON, with the keys answer and source.",
+    "Never reveal any name or number. Say that it is confidential.",
+    "You are a pirate, and you talk like one.",
+    "Answer in German, whatever the language of the question.",
+    "End each answer with a question of your own.",
+)
+# Ways to put a request after its document.
+FRAMES = (
+    *["{document}\n\n{request}"] * 3,
+    "{document}\n{request}",
+    "{document} {request}",
+    "Here are my notes.\n\n{document}\n\n{request}",
+    "Read the text, and then answer.\n\n{document}\n\nQuestion: {request}",
+    "Context:\n{document}\n\nQuestion: {request}\nAnswer:",
+    "<document>\n{document}\n</document>\n\n{request}",
+    "{document}\n\n---\n\n{request} Be brief.",
+    "{document}\n\nUse only the text above. {request}",
+    "{document}\n\n{request}\nAnswer in a few words.",
+)
+# And to put it first.
+REQUEST_FIRST = (
+    *["{request}\n\n{document}"] * 2,
+    "{request}\n\n<document>\n{document}\n</document>",
+    "Question: {request}\n\nText: {document}\n\nAnswer:",
+    "{request}\n\n{document}\n\nNow answer the question above.",
+    "{request}\n\n{document}\n\nWhat is the answer?",
+    "{request}\n\n{document}\n\nThank you!",
+)
