@@ -18,7 +18,7 @@ from hf_mod.checkpoint.names import Name
 from hf_mod.checkpoint.text import window_length
 from hf_mod.checkpoint.wrapping import attach_routing, cast_weights
 from hf_mod.data.samples import Samples
-from hf_mod.finetune import scratch
+from hf_mod.finetune import question_routing, scratch
 from hf_mod.finetune.budget_controller import default_span
 from hf_mod.finetune.processes import Processes
 from hf_mod.finetune.settings import Settings, flag
@@ -35,6 +35,7 @@ def plan(model: Name, settings: Settings) -> tuple[MoDConfig, Settings]:
         config = scratch.fresh_config(model, settings)
     else:
         config = _stored_config(model)
+        question_routing.check_run(config, settings)
         if config.budget == 1 and settings.prompt_budget is None and not settings.amount:  # it routes prompts alone
             settings = replace(settings, prompt_budget=config.prompt_budget)
         config = _with_budgets(config, settings)

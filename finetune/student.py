@@ -32,6 +32,8 @@ class Student(nn.Module):
             self._add_lora(settings)
         for prompt in (False, True):
             model.model.routing(prompt)[0].requires_grad_(prompt in settings.prompts)
+        if model.model.question_router is not None:
+            model.model.question_router.requires_grad_(False)
         model.model.costs.as_saved = True
         self.training = model.training
         if settings.gradient_checkpointing:

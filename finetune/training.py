@@ -25,10 +25,10 @@ from hf_mod.checkpoint.original import find_dense
 from hf_mod.checkpoint.recipe import Step, record
 from hf_mod.checkpoint.staging import check_free, staged
 from hf_mod.checkpoint.text import check_text, find_tokenizer, load_examples, load_tokenizer
-from hf_mod.checkpoint.writing import routing_state, write_checkpoint
+from hf_mod.checkpoint.writing import write_checkpoint
 from hf_mod.data import TOKEN_LIMIT, Packed
 from hf_mod.data.samples import Samples
-from hf_mod.finetune import engine_check, preparing, resuming, texts
+from hf_mod.finetune import engine_check, preparing, question_routing, resuming, texts
 from hf_mod.finetune.batches import Batches
 from hf_mod.finetune.best_checkpoint import BestCheckpoint, Weights
 from hf_mod.finetune.choices import gather
@@ -293,6 +293,9 @@ class _Run:
         for prompt in settings.prompts if settings.adapter else ():  # it has no config of its own
             regrid(model.model, self.config.prompt_budgets if prompt else self.config.budgets, prompt)
         trained = settings.train != "routers" and bool(kept.step or settings.adapter)
+        if trained and model.config.skim_layers is not None:
+            question_routing.drop(model.config)
+            remarks = [*remarks, question_routing.DROPPED]
         step = self._describe(loop, kept, trained)
         step.checks |= {"kept_step": kept.step, "remarks": remarks}
         model.config.backbone_trained |= trained and not settings.from_scratch
@@ -305,9 +308,8 @@ class _Run:
             if settings.adapter:
                 write_adapter(folder, student, self.model)
             else:
-                written = write_checkpoint(
-                    folder, backbone, routing_state(model), model.config, model.generation_config
-                )
+                routing = question_routing.routing_to_save(model, self.model)
+                written = write_checkpoint(folder, backbone, routing, model.config, model.generation_config)
                 step.checks |= {} if trained else {"identical_tensors": written}
             if processes.sharded:
                 processes.accelerator.end_training()

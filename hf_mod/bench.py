@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
+from hf_mod.chat.look_ups import as_look_up
+from hf_mod.chat.skimming import FELL_BACK, SKIMMED, TOO_SHORT, tally
 from hf_mod.checkpoint.arguments import Capacity, check_count
 from hf_mod.checkpoint.configs import routed_config
 from hf_mod.checkpoint.devices import dtype_name
@@ -21,9 +23,12 @@ from hf_mod.data import Data, Tokens, check_data, describe_data
 from hf_mod.engines.cpu import engine as cpu_engine
 from hf_mod.engines.plan import UnsupportedError
 from hf_mod.evaluation.memory import peak_bytes, weight_bytes
-from hf_mod.evaluation.timing import PHASES, Side, realised, speedup, spread, take_turns, time_generation
+from hf_mod.evaluation.timing import PHASES, Side, realised, reports_of, speedup, spread, take_turns, time_generation
+from hf_mod.model.configuration_mod import AUTO, PromptBudget
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
+from hf_mod.model.passes import skims
+from hf_mod.model.question_pass import why_not_covered
 from hf_mod.model.trace import Trace
 from hf_mod.quantize import check_method, quantized
 from hf_mod.signatures import checked
@@ -50,7 +55,7 @@ def bench(
     *,
     column: str | None = None,
     budget: float | None = None,
-    prompt_budget: float | None = None,
+    prompt_budget: PromptBudget | None = None,
     capacity: Capacity | None = None,
     hold_budget: bool | None = None,
     prompt_tokens: int | None = None,
@@ -73,14 +78,16 @@ def bench(
     as "dense" does, and so stops at the first token.
     Decode is the ordinary `generate()`, made to follow the passage. The realised budgets are those of the timed passes.
     By default a prompt has 512 tokens and 128 are decoded, or fewer if the model's context is short.
+    At prompt budget "auto", a prompt has 1,536 tokens by default, and is a look-up: the passage with a fact in it, and
+    a question on that. "skimming" then counts the timed prompts that were skimmed, and those that were not.
     `quantize` applies to this package's two sides; "stock" stays as it is.
     """
     check_method(quantize)
     config = routed_config(model, budget, capacity, prompt_budget)
     if config.int8:
         raise MoDError("Stock Transformers cannot run int8 weights. Time the original checkpoint with --quantize int8.")
-    limit = config.max_position_embeddings
-    prompt_tokens = min(512, limit * 3 // 4) if prompt_tokens is None else prompt_tokens
+    limit, skimming = config.max_position_embeddings, skims(config, budget, prompt_budget)
+    prompt_tokens = min(1536 if skimming else 512, limit * 3 // 4) if prompt_tokens is None else prompt_tokens
     new_tokens = max(1, min(128, limit - prompt_tokens - 1)) if new_tokens is None else new_tokens
     check_count("--prompt-tokens", prompt_tokens)
     check_count("--new-tokens", new_tokens)
@@ -88,9 +95,15 @@ def bench(
     check_count("--runs", runs, most=MOST_RUNS)
     if (length := prompt_tokens + new_tokens + 1) > limit:
         raise MoDError(f"The prompt and the new tokens come to {length}, and this model reads {limit}. Use fewer.")
-    passages = load_passages(data, column, load_tokenizer(model, tokenizer), config, length, (runs + 1) * batch_size)
+    tokenizer = load_tokenizer(model, tokenizer)
+    passages = load_passages(data, column, tokenizer, config, length, (runs + 1) * batch_size)
+    if skimming:
+        passages = torch.stack([as_look_up(passage, prompt_tokens, tokenizer) for passage in passages])
+        check_vocabulary(int(passages.max()), config)
 
     loaded = routed_model(model, budget, device, dtype, hold_budget, capacity, engine, prompt_budget)
+    if loaded.config.prompt_budget == AUTO and not skimming:  # below budget 1.0, prompts follow the budget
+        loaded.set_prompt_budget(None)
     loaded.generation_config = GenerationConfig()  # the checkpoint's own could ask for beams, or for another cache
     ours = loaded if quantize is None else quantized(loaded, quantize)
     twin = stock_twin(loaded)
@@ -104,22 +117,23 @@ def bench(
     turns, untimed = dict(sides), {}
     if ours.device.type == "cpu" and can_read_memory():
         turns["memory"] = partial(memory_limit, ours)
-    if ours.config.budget == 1 and ours.config.prompt_budget not in (None, 1):
+    if ours.config.budget == 1 and ours.config.prompt_budget not in (None, 1, AUTO):
         turns["routed"] = lambda passage: sides["routed"](passage[:, : prompt_tokens + 1])
         untimed["routed"] = [sides["routed"](warm_up)]  # for the size of its cache
     samples = take_turns(turns, timed)
     whole = samples | untimed
-    passes = Trace()
+    routers, passes = (ours.model.routes, ours.model.prompt_routes, ours.model.question_router), Trace()
     passes.passes = [each for name in ("routed", "dense") for run in samples[name] for each in run["trace"].passes]
     return {
         **{phase: summarise(samples, phase, ours) for phase in PHASES},
         "cache_bytes": {name: int(statistics.mean(run["cache_bytes"] for run in whole[name])) for name in models},
         **_memory(models, sides, timed[0][:, : prompt_tokens + MEMORY_STEPS]),
-        "routing_weight_bytes": weight_bytes(ours.model.routes) + weight_bytes(ours.model.prompt_routes),
+        "routing_weight_bytes": sum(weight_bytes(each) for each in routers if each is not None),
         "engine": passes.engine,
         "fallback": passes.fallback,
         "budget": ours.config.target_budget(ours.config.budget),
         "prompt_budget": ours.config.prompt_budget,
+        "skimming": _skimming(ours, samples["routed"]) if skimming else None,
         "data": "Python's documentation" if data is None else describe_data(data),
         "prompt_tokens": prompt_tokens,
         "new_tokens": new_tokens,
@@ -130,6 +144,16 @@ def bench(
         "quantize": quantize,
         "threads": torch.get_num_threads(),
     }
+
+
+def _skimming(model: MoDForCausalLM, runs: list[dict[str, Any]]) -> dict[str, int] | None:
+    reason = why_not_covered(model.model, runs[0]["trace"].engine)
+    unread = f"not skimmed, because {reason}" if reason else TOO_SHORT
+    return tally(
+        unread if not prompt.any() else FELL_BACK if report.decisions[:, row].all() else SKIMMED
+        for report in reports_of(runs, "prefill")
+        for row, prompt in enumerate(report.prompt)
+    )
 
 
 def side(model: PreTrainedModel, prompt_tokens: int, dense: bool = False) -> Side:

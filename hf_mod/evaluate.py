@@ -13,7 +13,7 @@ from hf_mod.data import Data, check_data, describe_data
 from hf_mod.data.samples import Samples, has_answers
 from hf_mod.data.tokens import even_places
 from hf_mod.evaluation.scoring import measure
-from hf_mod.model.configuration_mod import MoDConfig
+from hf_mod.model.configuration_mod import AUTO, MoDConfig, PromptBudget
 from hf_mod.model.errors import MoDError, check_choice
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.quantize import check_method, quantized
@@ -21,6 +21,11 @@ from hf_mod.signatures import checked
 from hf_mod.terminal.progress import note
 
 __all__ = ["evaluate"]
+
+BY_ANSWERS = (
+    "Perplexity on windows of text cannot judge prompt budget auto, which skims only long look-ups. "
+    "Measure it on your questions: hf-mod eval MODEL --data QUESTIONS --sweep --by answers"
+)
 
 
 @checked
@@ -32,7 +37,7 @@ def evaluate(
     packing: str | None = None,
     loss_on: str | None = None,
     budget: float | None = None,
-    prompt_budget: float | None = None,
+    prompt_budget: PromptBudget | None = None,
     capacity: Capacity | None = None,
     hold_budget: bool | None = None,
     reference: Name | None = None,
@@ -58,8 +63,10 @@ def evaluate(
     check_method(quantize)
     config = routed_config(model, budget, capacity)
     if prompt_budget is None and budget is None and capacity is None:
-        prompt_budget = config.prompt_budget
+        prompt_budget = None if config.prompt_budget == AUTO and config.budget != 1 else config.prompt_budget
     config.check_prompt_budget(prompt_budget)
+    if prompt_budget == AUTO:
+        raise MoDError(BY_ANSWERS)
     found = find_dense(model.name_or_path or None if isinstance(model, MoDForCausalLM) else model, config, reference)
     reading = Reading(column, packing, loss_on, windows, length)
     chosen, packing, loss_on = reading.read(model, data, tokenizer, config, prompts=prompt_budget is not None)

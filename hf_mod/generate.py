@@ -9,6 +9,7 @@ from hf_mod.checkpoint.configs import runnable_config
 from hf_mod.checkpoint.loading import routed_model
 from hf_mod.checkpoint.names import Name
 from hf_mod.checkpoint.text import load_tokenizer
+from hf_mod.model.configuration_mod import PromptBudget
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.quantize import check_method, quantized
@@ -24,7 +25,7 @@ def generate(
     prompt: str,
     *,
     budget: float | None = None,
-    prompt_budget: float | None = None,
+    prompt_budget: PromptBudget | None = None,
     capacity: Capacity | None = None,
     hold_budget: bool | None = None,
     max_new_tokens: int = 64,
@@ -46,7 +47,8 @@ def generate(
 
     Of the "prompt_tokens", the "routed_prompt_tokens" followed the "prompt_budget", and spent the
     "realised_prompt_budget". The prompt's tail and the answer spent the "realised_answer_budget". Both are None if no
-    token followed a prompt budget.
+    token followed a prompt budget. At prompt budget "auto", "skimming" is "skimmed", "fell back at the gate", "too
+    short to skim", or another reason why the prompt was not skimmed. Otherwise it is None.
 
     A `temperature` of 0 is greedy. `chat` puts the prompt in the tokenizer's chat template; by default, if it has one.
     A `system` prompt needs that template. `stream` prints the text as it comes. Neither a model in memory nor PyTorch's

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from hf_mod.checkpoint.text import check_vocabulary
 from hf_mod.data.messages import whole_characters
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
+from hf_mod.model.passes import skims
+from hf_mod.model.reading import is_long
 
 __all__ = ["RoutedLM"]
 
@@ -32,6 +35,7 @@ class RoutedLM(HFLM):
         if not isinstance(self.model.config, MoDConfig):
             raise MoDError("This is not a routed model. Convert it first, or use --model hf.")
         self._prompt_lengths: Lengths | None = None
+        self._row_lengths: Lengths = {}
 
     def tok_encode(self, string: str, *args: Any, **kwargs: Any) -> list[int]:
         return super().tok_encode(whole_characters(string), *args, **kwargs)
@@ -44,10 +48,12 @@ class RoutedLM(HFLM):
     def _loglikelihood_tokens(self, requests: list[Request], *args: Any, **kwargs: Any) -> list[tuple[float, bool]]:
         """Requests with the same tokens but another boundary cannot share a pass, so they go in separate rounds."""
         rounds: list[tuple[Lengths, list[int]]] = []
+        self._row_lengths = {}
         for index, (texts, context, continuation) in enumerate(requests):
             tokens = (context + continuation)[-(self.max_length + 1) :]
             check_vocabulary(max(tokens), self.model.config)  # an empty context is the tokenizer's BOS or EOS
             row, length = _unpadded(tokens[:-1]), 0 if texts is None else len(tokens) - len(continuation)
+            self._row_lengths[row] = max(self._row_lengths.get(row, 0), len(tokens) - 1)
             if all(lengths.get(row, length) != length for lengths, _ in rounds):
                 rounds.append(({}, []))
             next(members for lengths, members in rounds if lengths.setdefault(row, length) == length).append(index)
@@ -70,7 +76,23 @@ class RoutedLM(HFLM):
         known, mixed = self._prompt_lengths, self.mixed_precision_dtype
         lengths = [0 if known is None else known[_unpadded(row)] for row in inps.tolist()]
         with torch.autocast(self.device.type, mixed, enabled=mixed is not None):
+            if skims(self.model.config, None, None):
+                return self._skimmed(inps, lengths)
             return self.model(inps, prompt_length=torch.tensor(lengths)).logits
+
+    def _skimmed(self, inps: Tensor, lengths: list[int]) -> Tensor:
+        """A long context is read as `generate` reads it, and its continuation follows a token at a time."""
+        model, long = self.model, [is_long(self.model.model, 0, length) for length in lengths]
+        logits = torch.zeros(*inps.shape, model.config.vocab_size, device=inps.device)
+        if short := [row for row in range(len(inps)) if not long[row]]:
+            logits[short] = model(inps[short], budget=1.0, prompt_budget=1.0).logits.float()
+        for row in compress(range(len(inps)), long):
+            ids, length, cache = inps[row], lengths[row], None
+            for end in range(length, min(len(ids), self._row_lengths[_unpadded(ids.tolist())]) + 1):
+                new = ids[None, 0 if cache is None else end - 1 : end]
+                output = model(new, cache=cache, use_cache=True, logits_to_keep=1, budget=1.0, prompt_length=length)
+                logits[row, end - 1], cache = output.logits[0, -1], output.cache
+        return logits
 
 
 def _unpadded(row: Sequence[int]) -> tuple[int, ...]:

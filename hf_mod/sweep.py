@@ -16,24 +16,24 @@ from hf_mod.bench import MOST_RUNS, side
 from hf_mod.checkpoint.arguments import check_count
 from hf_mod.checkpoint.atomic import replace_file
 from hf_mod.checkpoint.configs import adapter_base, routed_config
-from hf_mod.checkpoint.loading import dense_model, routed_model
+from hf_mod.checkpoint.loading import routed_model
 from hf_mod.checkpoint.names import Name, read_json
-from hf_mod.checkpoint.original import find_dense
 from hf_mod.checkpoint.staging import check_free
 from hf_mod.checkpoint.views import view_of, without_routing
+from hf_mod.compare import dense_side, find_original
 from hf_mod.data import Data, describe_data
 from hf_mod.data.samples import Samples, prompt_length
-from hf_mod.evaluate import Reading
+from hf_mod.evaluate import BY_ANSWERS, Reading
 from hf_mod.evaluation.intervals import choose, mean_interval
 from hf_mod.evaluation.scoring import check_sums, dense_pass, method, quality, score
 from hf_mod.evaluation.timing import PHASES, Side, speedup, take_turns
-from hf_mod.model.configuration_mod import BUDGETS, MoDConfig
+from hf_mod.model.configuration_mod import AUTO, BUDGETS, MoDConfig, PromptBudget
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model_cards.card import local_folder, write_card
 from hf_mod.quantize import check_method, quantized
 from hf_mod.signatures import checked
-from hf_mod.terminal.progress import track
+from hf_mod.terminal.progress import note, track
 from hf_mod.visualization.sweep_plot import draw
 
 TIMED_TOKENS = 16  # of decode
@@ -73,23 +73,21 @@ def sweep(
         plot: A new PNG, SVG or PDF file.
     """
     config = routed_config(model, None)
-    settings = _settings(config)
+    settings = settings_of(config)
     check_count("--runs", runs, most=MOST_RUNS)
     check_method(quantize)
-    _check_choosing(model, max_loss, set_default, quantize is not None or hold_budget not in (None, config.hold_budget))
+    check_choosing(model, max_loss, set_default, quantize is not None or hold_budget not in (None, config.hold_budget))
     if plot is not None:
         _check_plot(Path(plot))
-    found = find_dense(model.name_or_path or None if isinstance(model, MoDForCausalLM) else model, config, reference)
-    if found is None and config.from_scratch:
-        raise MoDError("A model that was trained from scratch has no dense original. Name one with --reference.")
+    found = find_original(model, config, reference)
     reading = Reading(column, packing, loss_on, windows, length)
     samples, packing, loss_on = reading.read(model, data, tokenizer, config, config.prompt_budgets is not None)
 
     routed = routed_model(model, None, device, dtype, hold_budget, None, engine)
-    dense = without_routing(routed) if found is None else dense_model(found, routed, own_budget=reference is not None)
+    dense = dense_side(routed, found, reference)
     routed = routed if quantize is None else quantized(routed, quantize)
     routed.generation_config = GenerationConfig()  # the checkpoint's own could ask for beams, or for another cache
-    views = [_at(routed, **setting) for setting in settings]
+    views = [at_setting(routed, **setting) for setting in settings]
     sums = _score(views, dense, samples)
     passages = _passages(samples, runs).to(routed.device)
     speeds = _time(views, without_routing(routed), passages)
@@ -108,14 +106,21 @@ def sweep(
         Path(plot).parent.mkdir(parents=True, exist_ok=True)
         replace_file(Path(plot), draw(result, Path(plot).suffix[1:].lower()))
     if set_default and result["chosen"]:
-        _set_default(local_folder(model), result["chosen"])
+        write_default(local_folder(model), result["chosen"])
     return result
 
 
-def _settings(config: MoDConfig) -> list[dict[str, Any]]:
-    """Each kind from the top down."""
-    prompts = sorted({*(config.prompt_budgets or ()), config.prompt_budget or 1.0} - {1.0}, reverse=True)
+def settings_of(config: MoDConfig, with_auto: bool = False) -> list[dict[str, Any]]:
+    """Each kind from the top down. If question routing is left out, this says so."""
+    prompts = sorted({*(config.prompt_budgets or ()), config.prompt_budget or 1.0} - {1.0, AUTO}, reverse=True)
     budgets = sorted({*config.budgets, config.budget or 1.0} - {1.0}, reverse=True)
+    if config.skim_layers is not None:
+        if with_auto:
+            prompts.insert(0, AUTO)
+        elif prompts or budgets:
+            note(BY_ANSWERS)
+        else:
+            raise MoDError(BY_ANSWERS)
     if not prompts and not budgets:
         raise MoDError("This checkpoint has no budget but 1.0. Calibrate it with: hf-mod finetune MODEL OUT")
     return [{"budget": 1.0, "prompt_budget": b} for b in prompts] + [
@@ -123,7 +128,7 @@ def _settings(config: MoDConfig) -> list[dict[str, Any]]:
     ]
 
 
-def _check_choosing(model: Name | MoDForCausalLM, max_loss: float | None, set_default: bool, altered: bool) -> None:
+def check_choosing(model: Name | MoDForCausalLM, max_loss: float | None, set_default: bool, altered: bool) -> None:
     if max_loss is not None and not 0 < max_loss < 1:
         raise MoDError(f"--max-loss is a share between 0 and 1, such as 0.02 for 2%, not {max_loss}.")
     if not set_default:
@@ -146,7 +151,7 @@ def _check_plot(file: Path) -> None:
     check_free(file)
 
 
-def _at(model: MoDForCausalLM, budget: float, prompt_budget: float | None) -> MoDForCausalLM:
+def at_setting(model: MoDForCausalLM, budget: float, prompt_budget: PromptBudget | None) -> MoDForCausalLM:
     view = view_of(model)
     view.set_budget(budget)
     view.set_prompt_budget(prompt_budget)
@@ -210,7 +215,7 @@ def _time(views: list[MoDForCausalLM], dense: MoDForCausalLM, passages: Tensor) 
     return [{phase: speedup(base, own, phase) if phase in own[0] else None for phase in PHASES} for own in others]
 
 
-def _set_default(folder: Path, setting: dict[str, Any]) -> None:
+def write_default(folder: Path, setting: dict[str, Any]) -> None:
     """A budget in the generation config would outrank it, and so goes."""
     generation = folder / "generation_config.json"
     files = {folder / "config.json": read_json(folder / "config.json") | setting}

@@ -14,13 +14,14 @@ from hf_mod.checkpoint.atomic import replace_file
 from hf_mod.checkpoint.configs import adapter_base, routed_config
 from hf_mod.checkpoint.names import Name, public_name
 from hf_mod.checkpoint.recipe import SAMPLED, Step, current_steps, read_steps
-from hf_mod.model.configuration_mod import MoDConfig
+from hf_mod.model.configuration_mod import AUTO, MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.versions import LOWEST
 from hf_mod.model_cards.commands import commands
 from hf_mod.model_cards.edits import merge
 from hf_mod.model_cards.inheritance import CARD, LICENCES, Parent, read_card
 from hf_mod.model_cards.picture import PICTURE, capacities, draw
+from hf_mod.terminal.budgets import spelt
 
 METADATA = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["mixture-of-depths", "hf-mod"]}
 
@@ -65,11 +66,18 @@ class Card:
 
     def _picture(self) -> bytes | None:
         config, panels = self.config, {}
-        if config.prompt_budget not in (None, 1):
+        if config.prompt_budget not in (None, 1, AUTO):
             panels[f"prompt budget {config.prompt_budget:g}"] = capacities(self.folder, config, prompt=True)
         if config.budget != 1:
             panels[f"budget {self.budget:g}"] = capacities(self.folder, config)
         return draw(list(panels.values()), list(panels)) if panels else None
+
+    def _question_check(self) -> dict[str, Any] | None:
+        """Conversion's check of question routing, unless the weights may have changed since."""
+        for step in reversed(self.steps if self.config.skim_layers else ()):
+            if step.command == "python" or "question_routing" in step.checks:
+                return step.checks.get("question_routing")
+        return None
 
     def render(self, name: str, revision: str | None = None, others: Sequence[str] = ()) -> str:
         """The card of the model `name`, with what was added to the `others` and to the folder's own."""
@@ -89,6 +97,7 @@ class Card:
             picture=self.picture and PICTURE,
             arguments=json.dumps(name, ensure_ascii=False) + (f", revision={json.dumps(revision)}" if revision else ""),
             measurements=[_measurement(step, self.steps) for step in current_steps(self.steps) if step.results],
+            check=self._question_check(),
             commands=commands(self.steps, source),
         )
         return merge(
@@ -129,5 +138,5 @@ def _code(value: object) -> str:
 @cache
 def _template() -> Template:
     environment = Environment(trim_blocks=True, lstrip_blocks=True, undefined=StrictUndefined)
-    environment.filters |= {"line": _line, "text": _text, "code": _code}
+    environment.filters |= {"line": _line, "text": _text, "code": _code, "spelt": spelt}
     return environment.from_string(files("hf_mod.model_cards").joinpath("card.md.jinja").read_text("utf-8"))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from hf_mod.chat.skimming import outcome
 from hf_mod.chat.template import ChatTemplate, Message
 from hf_mod.checkpoint.arguments import check_count, check_flag, check_seed, check_string
 from hf_mod.model.errors import MoDError
@@ -69,12 +70,17 @@ class Decoding:
         return ids
 
     def answer(
-        self, runtime: Runtime, ids: list[int], continues: bool = False, write: Callable[[str], None] | None = None
+        self,
+        runtime: Runtime,
+        ids: list[int],
+        continues: bool = False,
+        write: Callable[[str], None] | None = None,
+        **budgets: Any,
     ) -> Sequence:
         """`write` gets the text as it comes. The answer `continues` the prompt's own text, or is a chat's reply."""
         on_output = None if write is None else lambda output: write(output.text)
         params = self._params(runtime.model, runtime.tokenizer, continues)
-        return runtime.complete(runtime.sequence(ids, params, continues=continues, on_output=on_output))
+        return runtime.complete(runtime.sequence(ids, params, continues=continues, on_output=on_output, **budgets))
 
     @torch.no_grad()
     def stock_answer(
@@ -116,8 +122,9 @@ def described(model: MoDForCausalLM, answer: Sequence) -> dict[str, Any]:
         "text": answer.text,
         "tokens": len(answer.answer_ids),
         "prompt_tokens": answer.prompt_length,
-        "routed_prompt_tokens": answer.routing.routed,
+        "routed_prompt_tokens": answer.routed_tokens,
         "prompt_budget": model.config.prompt_budget,
+        "skimming": outcome(answer),
         **answer.realised_budgets,
         "engine": answer.engine,
         "fallback": answer.fallback,

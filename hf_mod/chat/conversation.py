@@ -1,7 +1,8 @@
 """A conversation. Its earlier turns come from the runtime's prefix cache."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,10 @@ from hf_mod.runtime.runtime import Runtime
 
 
 class Conversation:
-    """Each answer is the one that the whole conversation would get without a cache, at the model's budgets."""
+    """Each answer is the one that the whole conversation would get without a cache, at the model's budgets.
+
+    At prompt budget "auto", only what is not cached at full depth yet can be skimmed.
+    """
 
     def __init__(
         self,
@@ -22,12 +26,22 @@ class Conversation:
         speculate: str = "auto",
     ) -> None:
         self.model, self.tokenizer, self.decoding, self.system = model, tokenizer, decoding, system
-        self.runtime = Runtime(model, tokenizer, speculate=speculate)
+        self.speculate = speculate
         self.clear()
 
     def clear(self) -> None:
         self.messages = opening(self.system)
-        self.runtime.scheduler.blocks.forget()
+        self.runtime = Runtime(self.model, self.tokenizer, speculate=self.speculate)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Between turns. Meanwhile the runtime's thread brings a skimmed text to full depth, in the prefix cache."""
+        if self.model.config.skim_layers is not None:
+            self.runtime.start()
+        try:
+            yield
+        finally:
+            self.runtime.stop(finish=True)  # the piece that it is at; cancelling would empty the prefix cache
 
     def say(self, text: str, write: Callable[[str], None] | None = None) -> dict[str, Any]:
         """The result of `generate`, with "cached_tokens" and "seconds". A turn that fails is left out."""

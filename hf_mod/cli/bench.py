@@ -4,6 +4,7 @@ from typer import Option
 
 from hf_mod.cli import options
 from hf_mod.cli.tables import megabytes, say, show, show_json
+from hf_mod.terminal.budgets import spelt
 
 
 def _range(figure: dict[str, float], form: str, unit: str = "", gap: str = "\n") -> str:
@@ -43,9 +44,13 @@ def _first_token(prefill: dict[str, Any], stock: str) -> str:
 
 
 def _show(figures: dict[str, Any]) -> None:
+    from hf_mod.chat.skimming import SKIMMED, TOO_SHORT, in_words
+
     stock = [side for side in ("stock_float32", "stock") if side in figures["weight_bytes"]]
     sides = [*stock, "dense", "routed"]
     rows = _rows("First token, ms", figures["prefill"], sides, ".0f")
+    if figures["skimming"]:  # the whole prompt follows it, so there is no tail to tell apart
+        rows = [row for row in rows if not row[0].startswith("    ")]
     rows += _rows("Decode, ms", figures["decode"], sides, ".1f")
     for label, key in (("Cache", "cache_bytes"), ("Weights", "weight_bytes"), ("Peak memory", "peak_bytes")):
         if None not in figures[key].values():
@@ -56,11 +61,15 @@ def _show(figures: dict[str, Any]) -> None:
     )
     ours = [f"budget {budget} {figures['quantize'] or ''}".strip() for budget in ("1.0", f"{figures['budget']:g}")]
     if figures["prompt_budget"] is not None:
-        ours[1] += f"\nprompt {figures['prompt_budget']:g}"
+        ours[1] += f"\nprompt {spelt(figures['prompt_budget'])}"
     show(title.format(**figures), ["", *(side.replace("_", "\n") for side in stock), *ours], rows)
     for side in stock:
         say(_first_token(figures["prefill"], side))
-    if figures["prompt_budget"] not in (None, 1) and figures["prefill"]["realised_prompt_budget"] is None:
+    if counts := figures["skimming"]:
+        say(f"Each prompt ends in a question on a fact within it. {in_words(counts)}")
+        if not counts[SKIMMED]:
+            say("So these times are not those of skimming." + " Raise --prompt-tokens." * (TOO_SHORT in counts))
+    elif figures["prompt_budget"] not in (None, 1) and figures["prefill"]["realised_prompt_budget"] is None:
         say("The prompt is too short to route. Raise --prompt-tokens.")
     say(f"hf-mod ran on {options.engine_used(figures)}.")
     if "memory_ms" in figures["decode"]:

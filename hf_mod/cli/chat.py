@@ -1,12 +1,13 @@
 import contextlib
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from hf_mod.cli import options
 from hf_mod.cli.generate import cost
 from hf_mod.model.errors import MoDError
+from hf_mod.terminal.budgets import spelt
 from hf_mod.terminal.escaping import inert
 from hf_mod.terminal.progress import note
 
@@ -62,7 +63,8 @@ def _talk(conversation: "Conversation") -> None:
     note(COMMANDS)
     while True:
         try:
-            line = input("> " if interactive else "").strip()
+            with conversation.waiting():
+                line = input("> " if interactive else "").strip()
         except EOFError:
             return
         except UnicodeDecodeError as error:
@@ -97,16 +99,17 @@ def _answer(conversation: "Conversation", text: str) -> None:
 
 def _obey(conversation: "Conversation", name: str, *words: str) -> None:
     model = conversation.model
-    setters = {"/budget": model.set_budget, "/prompt-budget": model.set_prompt_budget}
+    setters: dict[str, Any] = {"/budget": model.set_budget, "/prompt-budget": model.set_prompt_budget}
     if name == "/clear":
         conversation.clear()
         note("[The conversation starts afresh.]")
     elif name in setters:
+        skims = name == "/prompt-budget"
         try:
-            (value,) = map(float, words)
+            (value,) = ["auto"] if skims and words == ("auto",) else map(float, words)
         except ValueError:
-            raise MoDError(f"{name} takes one number, as in {name} 0.75.") from None
+            raise MoDError(f"{name} takes one number{' or auto' * skims}, as in {name} 0.75.") from None
         setters[name](value)
-        note(f"[The {name[1:].replace('-', ' ')} is {value:g} from the next turn on.]")
+        note(f"[The {name[1:].replace('-', ' ')} is {spelt(value)} from the next turn on.]")
     else:
         note(COMMANDS if name == "/help" else f"There is no command {name}. {COMMANDS}")

@@ -15,10 +15,10 @@ def command(
     subfolder: Annotated[str | None, Option(help="The folder inside SOURCE that holds the model.")] = None,
     source_revision: Annotated[str | None, Option(help="The branch, tag or commit of a SOURCE on the Hub.")] = None,
     prompt_budget: Annotated[
-        float | None, Option(help="A prompt's decoder FLOPs as a share of dense, such as 0.625.")
+        Any, options.prompt_budget_option("auto skims long look-ups. Or a prompt's share of the dense FLOPs, as 0.625.")
     ] = None,
     budget: Annotated[
-        float | None, Option(help="The same for every token. [default: 0.75, or 1.0 with --prompt-budget]")
+        float | None, Option(help="That share for every token. [default: 0.75, or 1.0 with --prompt-budget]")
     ] = None,
     hold_budget: Annotated[bool, Option("--hold-budget", help="Keep the budget on any text.")] = False,
     data: options.Data = None,
@@ -52,5 +52,24 @@ def command(
     if dry_run:
         return
     show_last_step(out)
-    if calibrate and prompt_budget is None and preset == "retrofit" and not routing:
-        say("This routes every token. --prompt-budget 0.625 routes only prompts, which costs far less quality.")
+    if calibrate:
+        _say_cost(out)
+
+
+def _say_cost(out: str) -> None:
+    """Of a setting that routes all text, whatever is asked of it."""
+    from hf_mod.checkpoint.recipe import read_steps
+
+    step = read_steps(out)[-1]
+    if (figures := step.results) is None:
+        return
+    change, routed = figures["perplexity_ratio"] - 1, "every token" if figures["budget"] != 1 else "every prompt"
+    say(
+        f"This routes {routed}, at a cost: on the text above, perplexity is {abs(change):.1%} "
+        f"{'lower' if change < 0 else 'higher'} than dense, and {1 - figures['top1_agreement']:.1%} of the likeliest "
+        "tokens are different."
+    )
+    if "question_routing" in step.checks:
+        say("Below budget 1.0, prompts follow the budget and are not skimmed. Run with --budget 1.0 to skim them.")
+    else:
+        say("--prompt-budget auto skims only look-ups in long prompts, and leaves all else as the dense model has it.")

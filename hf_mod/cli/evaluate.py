@@ -7,7 +7,7 @@ from typer import Option
 from hf_mod.cli import options
 from hf_mod.cli.allocator import reuse_freed_memory
 from hf_mod.cli.tables import say, show, show_json, show_quality
-from hf_mod.model.errors import MoDError
+from hf_mod.model.errors import MoDError, check_choice
 from hf_mod.terminal.progress import note
 
 PACKING_DEFAULT = "[default: joined; with a prompt budget, chats and replies are apart]"
@@ -25,12 +25,20 @@ def command(
     capacity: options.Capacity = None,
     hold_budget: options.HoldBudget = None,
     sweep: Annotated[bool, Option("--sweep", help="Measure quality and speed at every budget that MODEL has.")] = False,
+    by: Annotated[
+        str | None, Option(help="What --sweep judges by: perplexity, or answers to questions. [default: perplexity]")
+    ] = None,
+    reference_column: Annotated[str | None, Option(help="By answers: the column that holds the right ones.")] = None,
+    limit: Annotated[int | None, Option(help="By answers: ask the first so many questions. [default: 200]")] = None,
+    max_new_tokens: Annotated[int | None, Option(help="By answers: in each answer. [default: 64]")] = None,
+    system: options.System = None,
+    chat: options.Chat = None,
     max_loss: Annotated[float | None, Option(help="Name the cheapest setting within this loss, such as 0.02.")] = None,
     set_default: Annotated[bool, Option("--set-default", help="Make that setting MODEL's own.")] = False,
     plot: Annotated[str | None, Option(help="A new file for the sweep's plot. [default: sweep.png]")] = None,
     runs: Annotated[int | None, Option(help="Passages that the sweep times. [default: 5]")] = None,
     reference: options.Reference = None,
-    windows: Annotated[int, Option(help="How many evenly spaced windows to score.")] = 32,
+    windows: Annotated[int | None, Option(help="How many evenly spaced windows to score. [default: 32]")] = None,
     length: options.Length = None,
     device: options.Device = None,
     dtype: options.InferenceDtype = None,
@@ -44,17 +52,25 @@ def command(
     from hf_mod.model_cards import record_evaluation
 
     reuse_freed_memory()
-    shared: dict[str, Any] = {"column": column, "packing": packing, "loss_on": loss_on, "hold_budget": hold_budget}
-    shared |= {"reference": reference, "windows": windows, "length": length, "device": device, "dtype": dtype}
-    shared |= {"engine": engine, "quantize": quantize}
+    shared: dict[str, Any] = {"column": column, "hold_budget": hold_budget, "reference": reference}
+    shared |= {"device": device, "dtype": dtype, "engine": engine, "quantize": quantize}
+    scored = _given(packing=packing, loss_on=loss_on, windows=windows, length=length)
+    asked = _given(reference_column=reference_column, limit=limit, max_new_tokens=max_new_tokens)
+    asked |= _given(system=system, chat=chat)
     one: dict[str, Any] = {"budget": budget, "prompt_budget": prompt_budget, "capacity": options.capacity(capacity)}
     swept = _given(max_loss=max_loss, set_default=set_default or None, plot=plot, runs=runs)
+    if by is not None:
+        check_choice("--by", by, ("perplexity", "answers"))
+    if by == "answers":
+        _refuse(scored | _given(plot=plot, runs=runs), "has no effect with --by answers. Leave it out")
+    else:
+        _refuse(asked, "needs --sweep --by answers. Add that")
     if sweep:
         _refuse(_given(**one, record=record or None), "is for one setting, and --sweep measures them all. Give one")
-        _sweep(model, data, as_json, shared | swept)
+        (_sweep_answers if by == "answers" else _sweep)(model, data, as_json, shared | scored | asked | swept)
         return
-    _refuse(swept, "needs --sweep. Add that")
-    figures = (record_evaluation if record else evaluate)(model, data, **shared, **one)
+    _refuse(swept | _given(by=by), "needs --sweep. Add that")
+    figures = (record_evaluation if record else evaluate)(model, data, **shared, **scored, **one)
     if as_json:
         show_json(figures)
     else:
@@ -80,8 +96,41 @@ def _sweep(model: str, data: list[str], as_json: bool, given: dict[str, Any]) ->
     (show_json if as_json else _show_sweep)(result)
     if "plot" in given:
         note(f"Wrote {given['plot']}.")
+    _note_default(model, given, result)
+
+
+def _sweep_answers(model: str, data: list[str], as_json: bool, given: dict[str, Any]) -> None:
+    from hf_mod.answer_sweep import sweep_answers
+
+    result = sweep_answers(model, data, **given)
+    (show_json if as_json else _show_answers)(result)
+    _note_default(model, given, result)
+
+
+def _note_default(model: str, given: dict[str, Any], result: dict[str, Any]) -> None:
     if "set_default" in given:
         note(f"That is now the default of {model}." if result["chosen"] else f"{model} keeps its default.")
+
+
+def _show_answers(result: dict[str, Any]) -> None:
+    from hf_mod.chat.skimming import in_words
+    from hf_mod.evaluation.intervals import label
+
+    def cells(row: dict[str, Any]) -> list[str]:
+        loss = "{value:.1%}\n{low:.1%} to {high:.1%}".format(**row["loss"]) if row["loss"] else "n/a"
+        counts = (str(row[name]) for name in ("right", "lost", "gained"))
+        return [label(row), *counts, loss, f"{row['realised_budget']:.3f}"]
+
+    title = "{data}: {questions} questions of {min} to {max} tokens, greedy answers"
+    show(
+        title.format(**result, **result["prompt_tokens"]),
+        ["Setting", "Right", "Lost", "Gained", "Net loss", "Realised\nbudget"],
+        [["dense", str(result["dense_right"]), "", "", "", "1.000"], *map(cells, result["settings"])],
+    )
+    say("A loss is a share of dense's right answers, with its paired 95% interval. A budget counts every token.")
+    for line in [in_words(row["skimming"]) for row in result["settings"] if row["skimming"]] + [result["verdict"]]:
+        if line:
+            say(line)
 
 
 def _show_sweep(result: dict[str, Any]) -> None:

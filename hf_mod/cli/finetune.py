@@ -19,6 +19,8 @@ def _option(name: str, kind: Any) -> Any:
     text = about.help if about.usual is None else f"{about.help} [default: {about.usual}]"
     if name == "budget_range":
         return Annotated[tuple[float, float] | None, Option(metavar="LOW HIGH", help=text)]
+    if name == "prompt_budget":  # so that auto gets as far as the reason why it is refused
+        return Annotated[Any, Option(parser=options.prompt_budget, metavar="SHARE", help=text)]
     if name == "from_scratch":  # it has no --no- form
         return Annotated[bool | None, Option(flag(name), help=text)]
     return Annotated[kind | None, Option(help=text)]

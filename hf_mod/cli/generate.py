@@ -52,6 +52,14 @@ def command(
 
 
 def cost(result: dict[str, Any]) -> str:
+    if result["skimming"]:
+        routed = result["realised_prompt_budget"] is not None
+        return (
+            "the prompt's {prompt_tokens} tokens: {skimming}"
+            + ", at a realised prompt budget of {realised_prompt_budget:.2f}" * routed
+            + "; {tokens} new tokens"
+            + " at a realised budget of {realised_budget:.2f}" * (not routed)
+        ).format(**result)
     if result["routed_prompt_tokens"]:
         return (
             "{routed_prompt_tokens} of the prompt's {prompt_tokens} tokens at a realised prompt budget of "

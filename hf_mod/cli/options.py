@@ -3,14 +3,28 @@
 import json
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from hf_mod.model.errors import MoDError
+
+
+def prompt_budget(text: str) -> Any:
+    try:
+        return text if text == "auto" else float(text)
+    except ValueError:
+        raise BadParameter(f"{text!r} is neither a number nor auto.") from None
+
+
+def prompt_budget_option(about: str) -> Any:
+    return Option(parser=prompt_budget, metavar="auto|SHARE", help=about)
+
 
 Model = Annotated[str, Argument(metavar="MODEL", help="The folder or Hub id of a converted model.")]
 Out = Annotated[str, Argument(metavar="OUT", help="A new folder for the result.")]
 Budget = Annotated[float | None, Option(help="Decoder FLOPs as a share of dense; 1.0 turns routing off.")]
-PromptBudget = Annotated[float | None, Option(help="In place of --budget for a prompt's tokens.")]
+PromptBudget = Annotated[
+    Any, prompt_budget_option("In place of --budget for a prompt's tokens. auto skims long look-ups.")
+]
 Capacity = Annotated[
     str | None,
     Option(metavar="SHARE[,SHARE...]", help="With top-k, in place of --budget: for all routed layers, or for each."),

@@ -20,7 +20,9 @@ def _text_or_file(text: str) -> str | Path:
 
 def command(
     model: options.Model,
-    text: Annotated[str, Option(help="The text itself, or a file that holds it. At most 1,024 tokens.")],
+    text: Annotated[
+        str, Option(help="The text itself, or a file that holds it. At most 1,024 tokens; 16,384 to skim.")
+    ],
     out: Annotated[
         str | None, Option(metavar="PAGE.html", help="A new file for the page. [default: a view in the terminal]")
     ] = None,

@@ -107,14 +107,35 @@ def show_prediction(figures: dict[str, Any]) -> None:
     )
 
 
+def show_question_check(check: dict[str, Any]) -> None:
+    share = check["realised_prompt_budget"]
+    show(
+        f"Prompt budget auto on synthetic requests about held-out documents of {check['length']} tokens",
+        ["", "dense", "routed"],
+        [
+            [f"Right answers, of {check['questions']}", str(check["dense_right"]), str(check["routed_right"])],
+            [f"Look-ups that the gate passes, of {check['look_ups']}", "", str(check["look_ups_skimmed"])],
+            ["Realised prompt budget of the questions", "1.000", "n/a" if share is None else f"{share:.3f}"],
+        ],
+    )
+    if check["unsafe"]:
+        say(f"This model cannot be skimmed safely: {check['unsafe']}. So skimming is off, and prompts run dense.")
+        say("To save work at some cost in quality, convert with --prompt-budget 0.625 or with --budget 0.75.")
+    else:
+        say("Other requests, and short prompts, run dense. The sample is small, so check your own questions too:")
+        say("hf-mod compare MODEL --data QUESTIONS")
+
+
 def show_last_step(out: str) -> None:
     """What `convert` or `finetune` has just done."""
     from hf_mod.checkpoint.recipe import read_steps
 
     step = read_steps(out)[-1]
-    if step.results is None:
+    if check := step.checks.get("question_routing"):
+        show_question_check(check)
+    elif step.results is None:
         say("Not calibrated: it runs at budget 1.0 until `hf-mod finetune --budget B` has taught it.")
-    else:
+    if step.results is not None:
         part = "held-out windows" if step.results["held_out"] else "windows that were also fitted on"
         show_quality(f"{part} of {step.data}", step.results, step.checks.get("before"))
     if step.settings.get("from_scratch"):

@@ -98,5 +98,8 @@ def realised(
     The `dense` side's own FLOPs are the measure for that, since it too leaves out what no logit needs.
     """
     ours, theirs = reports_of(routed, phase), reports_of(dense, phase)
-    fewer, more = (sum(float(r.flops.sum()) + head_flops * len(r.flops) for r in side) for side in (ours, theirs))
+    fewer, more = (
+        sum(float(r.flops.sum()) + r.deepening_flops + head_flops * len(r.flops) for r in side)
+        for side in (ours, theirs)
+    )
     return realised_budgets(ours) | {"ideal_speedup": more / fewer}

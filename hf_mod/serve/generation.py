@@ -7,10 +7,12 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
+
 from hf_mod.chat.parsing import AnswerParser, DeclaredParser, Part
 from hf_mod.checkpoint.names import out_of_memory
 from hf_mod.model.errors import MoDError
-from hf_mod.runtime.realised import realised_budgets
+from hf_mod.runtime.realised import Spending, realised_budgets
 from hf_mod.runtime.sequence import Output, Sequence
 from hf_mod.serve.errors import ApiError
 
@@ -94,8 +96,8 @@ class Generation:
 
     def measure(self) -> None:
         sequences = [choice.sequence for choice in self.choices]
-        alone = len(sequences) == 1 or all(each.routing.is_dense and not each.routing.routed for each in sequences)
-        self.budgets = sequences[0].realised_budgets if alone else realised_budgets([s.spending for s in sequences])
+        alone = len(sequences) == 1 or all(each.routing.is_dense and not each.routed_tokens for each in sequences)
+        self.budgets = sequences[0].realised_budgets if alone else realised_budgets(_spending(sequences))
 
     def usage(self) -> dict[str, Any]:
         """So far. A prompt counts once, however many choices it has."""
@@ -108,6 +110,20 @@ class Generation:
             "completion_tokens_details": {"reasoning_tokens": sum(each.reasoning_tokens for each in self.choices)},
             **self.budgets,
         }
+
+
+def _spending(sequences: list[Sequence]) -> list[Spending]:
+    """Beside one that went through question routing, a prompt that ran dense counts towards the prompt budget too."""
+    if not any(each.reading for each in sequences):
+        return [each.spending for each in sequences]
+    return [
+        each.spending
+        if each.reading
+        else each.spending._replace(
+            prompt=torch.arange(each.accounted).view_as(each.spending.flops) < each.prompt_length
+        )
+        for each in sequences
+    ]
 
 
 def _failure(error: BaseException | None) -> Exception:

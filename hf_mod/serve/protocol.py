@@ -3,13 +3,15 @@
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, WrapValidator, model_validator
 
 from hf_mod.serve.fields import AnyToolChoice, ChatMessage, Fields, ResponseFormat, StreamOptions, Tool, ToolChoice
 
 CHOICES = 256  # in one request: its prompts times `n`
 
 Share = Annotated[float, Field(gt=0, le=1)]
+# Not a union, whose errors would name its members in place of the field.
+ShareOrAuto = Annotated[Share, WrapValidator(lambda value, share: value if value == "auto" else share(value))]
 Count = Annotated[int, Field(ge=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
@@ -40,7 +42,7 @@ class GenerationRequest(Request):
     }
 
     budget: Share | None = None
-    prompt_budget: Share | None = None
+    prompt_budget: ShareOrAuto | None = None
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     n: Annotated[int, Field(ge=1, le=CHOICES)] = 1
     max_tokens: Annotated[int, Field(ge=0)] | None = None

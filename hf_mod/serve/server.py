@@ -12,6 +12,7 @@ from hf_mod.checkpoint.configs import runnable_config
 from hf_mod.checkpoint.loading import routed_model
 from hf_mod.checkpoint.names import Name
 from hf_mod.checkpoint.text import load_tokenizer
+from hf_mod.model.configuration_mod import PromptBudget
 from hf_mod.model.errors import MoDError
 from hf_mod.quantize import check_method, quantized
 from hf_mod.runtime.runtime import Runtime
@@ -33,7 +34,7 @@ def serve(
     max_queue: int = 512,
     shutdown_timeout: float = 8.0,
     budget: float | None = None,
-    prompt_budget: float | None = None,
+    prompt_budget: PromptBudget | None = None,
     hold_budget: bool | None = None,
     cache_tokens: int | None = None,
     prefix_cache: bool = True,

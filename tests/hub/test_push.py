@@ -54,6 +54,19 @@ def test_the_repo_is_complete_and_holds_nothing_else(hub, run, folder, converted
     assert contents(folder) == before
 
 
+def test_question_routing_arrives_whole(hub):
+    model, ids = tiny.skimming(), tiny.token_ids(1, 300)
+    model.push_to_hub(REPO, tokenizer=tiny.tokenizer())
+    assert "is skimmed" in card(hub).text
+    assert "question_pass.py" in hub.files(REPO)
+    ours, theirs = (
+        each.generate(ids, max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
+        for each in (model, AutoModelForCausalLM.from_pretrained(REPO))
+    )
+    assert theirs.cache.layers[0].skim is not None
+    assert torch.equal(ours.logits[0], theirs.logits[0])
+
+
 WITHOUT_THE_PACKAGE = """
 import sys
 sys.modules.update(dict.fromkeys(["hf_mod", "peft", "datasets", "accelerate", "matplotlib"]))  # importing them fails
