@@ -20,7 +20,7 @@ from hf_mod.runtime.runtime import Runtime
 from hf_mod.terminal.progress import track
 
 BESIDE_DOCUMENT = 320  # tokens that a prompt may have for its template, its request and its answer
-ANSWER_TOKENS = 24
+ANSWER_TOKENS = 40
 MARGIN = 0.05  # of the gate's threshold, above the highest score of a request that must not be skimmed
 # A model is skimmed only if its dense self gets enough right to judge by, the gate lets enough through, and most of the
 # right answers are kept. The sample is small, so this is a check for gross failure.

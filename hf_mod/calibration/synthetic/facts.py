@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import cycle
 from random import Random
 from typing import NamedTuple
 
@@ -144,6 +145,20 @@ TABLES = (
     {"station": "{place}", "departure": "{time}", "train": "{code}"},
     {"product": "{name}", "maker": "{firm}", "stock": "{number}", "shelf": "{code}"},
 )
+SIMPLE = (
+    ("The lighthouse was built in {year}.", "When was the lighthouse built?|It was built in [{year}]."),
+    ("The choir has {count} singers.", "How many singers does the choir have?|It has [{count}] singers."),
+    ("The night train leaves at {time}.", "When does the night train leave?|It leaves at [{time}]."),
+    ("A ticket for the zoo costs {count} euros.", "How much is a ticket for the zoo?|It costs [{count}] euros."),
+    ("The gardener's name is {first}.", "What is the gardener called?|The gardener is called [{first}]."),
+    ("The spare keys are in locker {count}.", "Which locker holds the spare keys?|They are in locker [{count}]."),
+    ("The canal is {count} miles long.", "How long is the canal?|It is [{count}] miles long."),
+    ("The chess club was founded in {year}.", "In what year was the chess club founded?|It was founded in [{year}]."),
+    ("The bakery belongs to {first}.", "Who owns the bakery?|[{first}] owns it."),
+    ("The dentist is on floor {count}.", "On which floor is the dentist?|The dentist is on floor [{count}]."),
+    ("The tortoise weighs {count} kilograms.", "What does the tortoise weigh?|It weighs [{count}] kilograms."),
+    ("The last eruption was in {year}.", "When was the last eruption?|It was in [{year}]."),
+)
 ROW_QUESTIONS = (
     "What is the {column} for {row}?|The {column} for {row} is [{value}].",
     "Look up the {column} of {row}.|It is [{value}].",
@@ -159,6 +174,13 @@ def statements(rng: Random) -> Iterator[Fact]:
         blanks = Blanks(rng)
         text = statement.format_map(blanks) + rng.choice((" ", " ", " ", "\n\n"))
         yield _asked(text, rng.choice(questions).format_map(blanks), brief)
+
+
+def simple_statements(rng: Random) -> Iterator[Fact]:
+    """Each kind once, and then again: with no near misses and short answers, a small model gets them right."""
+    for statement, question in cycle(rng.sample(SIMPLE, len(SIMPLE))):
+        blanks = Blanks(rng)
+        yield _asked(statement.format_map(blanks) + " ", question.format_map(blanks), brief=False)
 
 
 def rows(rng: Random) -> Iterator[Fact]:

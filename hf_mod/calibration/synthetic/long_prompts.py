@@ -54,7 +54,10 @@ class Library:
 
     def __init__(self, tokenizer: Any, passages: list[str], length: int, part: int, rng: Random) -> None:
         self.tokenizer, self.writer, self.length, self.rng = tokenizer, Writer(tokenizer), length, rng
-        self.passages, self.kinds = cycle(passages), cycle(("prose", "prose", "rows", "prose", "code", "prose"))
+        kinds = (
+            ("simple", "simple", "simple", "prose") if part else ("prose", "simple", "rows", "prose", "code", "prose")
+        )
+        self.passages, self.kinds = cycle(passages), cycle(kinds)
         self.look_ups, self.others = (self._wordings(each, part) for each in (requests.LOOK_UPS, requests.OTHERS))
 
     def _wordings(self, texts: Sequence[str], part: int) -> Iterator[str]:
@@ -64,12 +67,12 @@ class Library:
     def _pieces(self, kind: str) -> Iterator[Fact]:
         if kind == "rows":
             yield from facts.rows(self.rng)
-        statements = facts.statements(self.rng)
+        statements = facts.simple_statements(self.rng) if kind == "simple" else facts.statements(self.rng)
         while True:
             text = "".join(library.lines(self.rng)[:30]) if kind == "code" else next(self.passages) + "\n\n"
             for sentence in _SENTENCE.findall(text):
                 words = sentence.split()
-                quoted = len(words) >= 12 and self.rng.random() < 0.2
+                quoted = kind != "simple" and len(words) >= 12 and self.rng.random() < 0.2
                 question = self.rng.choice(_QUOTING).format(" ".join(words[:6])) if quoted else ""
                 yield Fact(sentence, question, sentence.strip(), " ".join(words[6:9]))
                 if self.rng.random() < 0.25:

@@ -37,6 +37,7 @@ MAKERS: dict[str, Callable[[Random], str]] = {
     "place": lambda rng: rng.choice(PLACES).format(name(rng)),
     "firm": lambda rng: f"{name(rng)} {rng.choice(TRADES.split())}",
     "name": name,
+    "first": lambda rng: rng.choice(FIRST_NAMES.split()),
     "word": word,
     "year": lambda rng: str(rng.randint(1480, 2030)),
     "date": lambda rng: f"{rng.randint(1, 28)} {rng.choice(MONTHS.split())} {rng.randint(1850, 2030)}",
