@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hf_mod.calibration.calibrate import calibrate
 from hf_mod.calibration.engine_check import use_engine
-from hf_mod.calibration.mixing import budget_samples, mixed_samples
+from hf_mod.calibration.mixing import budget_samples, bypass_samples, mixed_samples
 from hf_mod.calibration.question_check import document_length, fit_question_routing
 from hf_mod.calibration.workspace import Workspace
 from hf_mod.checkpoint.devices import dtype_name
@@ -81,8 +81,10 @@ class Job:
     def _routers(self, model: MoDForCausalLM, work: Workspace) -> tuple[dict[str, int], dict[str, Any]]:
         config, (samples, held_out) = self.config, self._samples(model, work)
         prompts = config.prompt_budgets is not None
+        for_budgets = budget_samples(self.text, samples)
         for prompt in [False] * config.has_routes + [True] * prompts:
-            calibrate(model, samples, prompt, work, self.seed, for_budgets=budget_samples(self.text, samples))
+            more = None if prompt else bypass_samples(self.text, samples, self.mix)
+            calibrate(model, samples, prompt, work, self.seed, for_budgets=for_budgets, for_bypasses=more)
         checked = held_out or samples[:CHECK_WINDOWS]
         results = measure(model, checked if prompts else checked.without_prompts()) | {"held_out": bool(held_out)}
         return {"tokens": samples.ids.numel(), "length": samples.length}, results

@@ -6,12 +6,15 @@ memory; the dense stream waits on disk.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hf_mod.calibration.allocation import QUANTILES, by_damage, summarise
 from hf_mod.calibration.fitting import (
+    Moments,
     Regression,
     clipped,
     copy_router,
@@ -19,8 +22,10 @@ from hf_mod.calibration.fitting import (
     fit_no_ops,
     fit_router,
     log_excess,
+    predict_damage,
     sensitivity,
     token_damage,
+    unshrunk,
 )
 from hf_mod.calibration.sampling import FEWEST_OWN, spill_stride
 from hf_mod.calibration.stream import Stream
@@ -41,9 +46,20 @@ SCORES = {"none": (0.0, 1.0), "sigmoid": (4.0, 1.0), "raw": (1.0, 0.1)}
 TEMPERATURE = 1.75  # a token that is copied is nearly certain, and would otherwise send almost no gradient back
 LOGIT_ROWS = 256  # tokens whose logits are in memory at once
 WINDOW_WEIGHTS = {QUOTES: 3.0, "code": 3.0}  # with less, routers skip too much of these prompts
-ATTENTION_WEIGHT = 2.5  # of an attention unit's damage, which estimates for one token at a time rate too low
 
 Allocation = Callable[[MoDConfig, bool, Tensor], Tensor]  # as `by_damage`
+
+
+class Hyperparameters(NamedTuple):
+    attention_weight: float  # of an attention unit's damage, which estimates for one token at a time rate too low
+    bypass_ridge: float
+    router_ridge: float  # a weak one fits the calibration text's topics
+    synthetic_weight: float  # of a token that is not the user's, in the last fit of a bypass
+
+
+# A prompt reaches its answer through attention alone. Where every token is routed, as high a weight would crowd all of
+# the skipping into the MLPs, where one token's errors compound.
+PROMPT, EVERY_TOKEN = Hyperparameters(2.5, 0.2, 0.8, 1.0), Hyperparameters(1.4, 0.1, 0.5, 1 / 3)
 
 
 @torch.no_grad()
@@ -55,10 +71,12 @@ def calibrate(
     seed: int,
     allocate: Allocation = by_damage,
     for_budgets: Samples | None = None,
+    for_bypasses: Samples | None = None,
 ) -> None:
     """Fit one set of routers of a frozen model in `eval()`: the `prompt`'s, or those for every token.
 
     The thresholds are set on `for_budgets`, if it has enough tokens to route.
+    `for_bypasses` is more of the user's text, which joins the last fit of the bypasses, and then sets the thresholds.
     Both sets can share `work`, and so the dense pass, if they have the same samples.
     """
     config, fit = model.config, _Fit(model, samples, prompt, work)
@@ -66,8 +84,11 @@ def calibrate(
     log_damage = fit.backwards(seed)
     capacities = even_capacities(config) if config.selection == "topk" else allocate(config, prompt, log_damage)
     row = own_row(model.model, prompt)
-    own = fit.on_routed_stream(capacities, row) if config.bypass_rank and row < len(capacities) - 1 else None
-    if for_budgets is not None and (not prompt or _routed_in_prompts(for_budgets, config) >= FEWEST_OWN):
+    refits = config.bypass_rank and row < len(capacities) - 1
+    own = fit.on_routed_stream(capacities, row, for_bypasses) if refits else None
+    if own and for_bypasses is not None:
+        fill_table(model.model, Samples.join([samples, for_bypasses]), prompt, capacities, own)
+    elif for_budgets is not None and (not prompt or _routed_in_prompts(for_budgets, config) >= FEWEST_OWN):
         fill_table(model.model, for_budgets, prompt, capacities)
     else:
         fill_table(model.model, samples if own else samples[fit.counted_windows], prompt, capacities, own)
@@ -77,18 +98,24 @@ def _routed_in_prompts(samples: Samples, config: MoDConfig) -> int:
     return int((samples.prompt & (samples.positions > config.prompt_tail)).sum())
 
 
+def _counted(stream: Stream, samples: Samples) -> Tensor:
+    """[tokens]: those that the budgets are set on."""
+    own = torch.tensor([kind == TEXT for kind in samples.kinds], device=stream.x.device)[stream.window]
+    return stream.routed & own if int((stream.free & own).sum()) >= FEWEST_OWN else stream.routed
+
+
 class _Fit:
     """All of the text teaches the routers. The budgets are set on the user's own, if there is enough of it."""
 
     def __init__(self, model: MoDForCausalLM, samples: Samples, prompt: bool, work: Workspace) -> None:
         self.model, self.work, self.name = model, work, "prompt" if prompt else "every"
+        self.samples, self.hyperparameters = samples, PROMPT if prompt else EVERY_TOKEN
         if prompt:
             samples.with_prompts_over(model.config.prompt_tail + 1)
         self.stream = stream = Stream(model.model, samples, prompt)
         self.units = stream.units()
         self.columns = {unit: column for column, unit in enumerate(model.model.costs.units)}
-        own = torch.tensor([kind == TEXT for kind in samples.kinds], device=stream.x.device)[stream.window]
-        self.counted = stream.routed & own if int((stream.free & own).sum()) >= FEWEST_OWN else stream.routed
+        self.counted = _counted(stream, samples)
         self.counted_windows = stream.window[self.counted & stream.free].unique().tolist()
         self.weights = torch.tensor([WINDOW_WEIGHTS.get(kind, 1.0) for kind in samples.kinds])
         self.stride = spill_stride(len(self.units), stream.x.nbytes)
@@ -152,53 +179,76 @@ class _Fit:
         z = normalised[free].float()
         regression, factor = Regression(z), sensitivity(gradients)
         if route.bypass is not None:
-            fit_bypass(route.bypass, regression, updates, factor)
+            fit_bypass(route.bypass, regression.moments(clipped(updates)), factor, self.hyperparameters.bypass_ridge)
             updates -= route.bypass(z).to(updates)
         damage = token_damage(gradients, factor, clipped(updates))
         self.work.save(f"{self.name}-{unit.name}", {"factor": factor, "damage": damage})
+        counted = self.counted[free]
         if unit.kind == "experts":
             picks = stream.picks(unit, normalised)
             logits = picks.logits.gather(1, picks.experts)[free].float()
-            return summarise(fit_no_ops(route.router, regression, damage, logits)[self.counted[free]].flatten())
-        hidden = log_excess(updates, factor) + math.log(ATTENTION_WEIGHT) * (unit.kind == "attention")
-        return summarise(self._fit_router(unit, regression, damage)[self.counted[free]] + hidden)
+            log_damage = predict_damage(regression, damage, self.hyperparameters.router_ridge)[1]
+            return summarise(fit_no_ops(route.router, regression, log_damage, logits)[counted].flatten())
+        log_damage = self._fit_router(unit, regression, damage)[counted]
+        if not stream.prompt:
+            log_damage = unshrunk(log_damage, damage[counted])
+        weight = self.hyperparameters.attention_weight if unit.kind == "attention" else 1
+        return summarise(log_damage + (log_excess(updates, factor) + math.log(weight)))
 
     def _fit_router(self, unit: Unit, regression: Regression, damage: Tensor) -> Tensor:
-        route = self.stream.routes[unit.name]
-        log_damage = fit_router(route.router, regression, damage, *SCORES[self.model.config.gate])
+        route, ridge = self.stream.routes[unit.name], self.hyperparameters.router_ridge
+        log_damage = fit_router(route.router, regression, damage, ridge, *SCORES[self.model.config.gate])
         if route.predictor is not None:
             copy_router(route.predictor, route.router)
         return log_damage
 
-    def on_routed_stream(self, capacities: Tensor, row: int) -> Pass:
+    def on_routed_stream(self, capacities: Tensor, row: int, more: Samples | None) -> Pass:
         """Refit the units in order, each on the stream that the routed units before it leave at one budget.
 
-        A bypass is now fitted to reach the dense stream's next state, so it also makes up for earlier errors.
+        A bypass is now fitted to reach the dense stream's next state, so it also makes up for earlier errors. With
+        hundreds of times a router's weights, it learns a few windows by heart, and so it gets `more` of them. Those
+        need no gradients, and their dense stream runs alongside.
         """
         stream, counted, found = self.stream, self.counted, torch.zeros_like(capacities)
-        stream.x, places = self._dense(0), range(len(self.units))
-        for place, unit in self._steps(
-            "Refitting on the routed stream", places, x=stream.x, saved=stream.saved, cuts=found
-        ):
+        stream.x, free, alongside = self._dense(0), stream.free, None
+        state = {"cuts": found}
+        if more is not None:
+            both = Samples.join([self.samples, more])
+            stream, alongside = (Stream(stream.decoder, samples, stream.prompt) for samples in (both, more))
+            counted, state["dense"] = _counted(stream, both), alongside.x
+        state |= {"x": stream.x, "saved": stream.saved}
+        by_kind = torch.where(counted, 1.0, self.hyperparameters.synthetic_weight)
+        for place, unit in self._steps("Refitting on the routed stream", range(len(self.units)), **state):
+            if alongside is not None:
+                alongside.advance(unit, None)
             if (column := self.columns.get(unit)) is None:
                 stream.advance(unit, None)
                 continue
             z, capacity = stream.normalised(unit), capacities[row, column]
             fitted = self.work.load(f"{self.name}-{unit.name}", z.device)[0]
             if capacity and not runs_dense(self.model.config, float(capacity)):
-                self._fit_router(unit, Regression(z[stream.free].float()), fitted["damage"])
+                self._fit_router(unit, Regression(z[: len(free)][free].float()), fitted["damage"])
             scores = stream.scores(unit, z)
             found[:, column] = cuts(scores[counted], stream.first[counted], capacities[:, column])
             setting = setting_at(stream.decoder, stream.prompt, capacity, found[row, column])
             if setting is not None:
-                rest = ~stream.first
-                regression = Regression(
-                    z[rest].float(), torch.where(scores[rest] > setting.threshold, KEPT_WEIGHT, 1.0)
-                )
-                wanted = self._dense(place + 1)[rest].float() - stream.x[rest].float()
-                fit_bypass(stream.routes[unit.name].bypass, regression, wanted, fitted["factor"])
+                weights = torch.where(scores > setting.threshold, KEPT_WEIGHT, 1.0) * by_kind
+                targets = [self._dense(place + 1), *([] if alongside is None else alongside.x.split(len(free)))]
+                moments = reduce(Moments.pooled, _moments_towards(targets, stream, z, weights))
+                bypass = stream.routes[unit.name].bypass
+                fit_bypass(bypass, moments, fitted["factor"], self.hyperparameters.bypass_ridge)
             stream.advance(unit, setting)
         return Pass(found, stream.by_window(stream.saved, counted & stream.free))
+
+
+def _moments_towards(targets: list[Tensor], stream: Stream, z: Tensor, weights: Tensor) -> Iterator[Moments]:
+    """Of the updates that would take the stream to `targets`, whose parts are in memory one at a time."""
+    sizes = [len(target) for target in targets]
+    parts = (each.split(sizes) for each in (stream.x, z, weights, ~stream.first))
+    for target, x, inputs, weight, rest in zip(targets, *parts, strict=True):
+        if rest.any():
+            updates = clipped(target[rest].float() - x[rest].float())
+            yield Regression(inputs[rest].float(), weight[rest]).moments(updates)
 
 
 def _output_gradients(model: MoDForCausalLM, x: Tensor, seed: int) -> Tensor:

@@ -1,12 +1,13 @@
 """Closed-form fits of a bypass and a router. `z` is a unit's normalised input, [tokens, width]."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from hf_mod.model.routers import Affine, Bypass, Predictor
 
-BYPASS_RIDGE = 0.2  # both as shares of the covariance's diagonal
-ROUTER_RIDGE = 0.8  # a weak one fits the calibration text's topics
+NO_OP_RIDGE = 0.2  # as every ridge here, a share of the covariance's diagonal
 METRIC_FLOOR = 0.05
 DAMAGE_FLOOR = 0.02  # of the mean damage
 ROUTER_ROUNDS = 2
@@ -27,24 +28,51 @@ def _solvable(matrix: Tensor) -> Tensor:
     return matrix if matrix.is_cuda else matrix.cpu()
 
 
+class Moments(NamedTuple):
+    """All that a weighted regression of targets on `z` needs to know of some tokens."""
+
+    weight: Tensor  # of all of them together
+    mean: Tensor
+    target_mean: Tensor
+    covariance: Tensor
+    cross_covariance: Tensor  # [width, outputs]
+
+    def pooled(self, other: "Moments") -> "Moments":
+        """Those of both sets of tokens, which so need not be in memory at once."""
+        weight = self.weight + other.weight
+        share = other.weight / weight
+        gap, target_gap = other.mean - self.mean, other.target_mean - self.target_mean
+        between = share * (1 - share) * gap
+        return Moments(
+            weight,
+            self.mean + share * gap,
+            self.target_mean + share * target_gap,
+            self.covariance.lerp(other.covariance, share).addr_(between, gap),
+            self.cross_covariance.lerp(other.cross_covariance, share).addr_(between, target_gap),
+        )
+
+    def solve(self, ridge: float) -> Tensor:
+        """The matrix, [width, outputs], from the centred `z` to the centred targets."""
+        variances = self.covariance.diagonal()
+        regularised = self.covariance + torch.diag(ridge * variances + 1e-6 * variances.mean() + 1e-12)
+        return torch.linalg.solve(_solvable(regularised), _solvable(self.cross_covariance)).to(self.mean.device)
+
+
 class Regression:
     """Weighted ridge regressions, with a bias, from one `z`."""
 
     def __init__(self, z: Tensor, weights: Tensor | None = None) -> None:
         weights = z.new_ones(len(z)) if weights is None else weights.to(z)
-        self.weights = weights / weights.sum()
+        self.weight = weights.sum()
+        self.weights = weights / self.weight
         self.mean = self.weights @ z
         self.centred = z - self.mean
         self.weighted = self.centred * self.weights[:, None]
         self.covariance = _matmul(self.weighted, self.centred)
 
-    def fit(self, targets: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
-        """The matrix, [width, outputs], for the centred `z`, and the targets' mean."""
-        spread = self.covariance.diagonal()
-        regularised = self.covariance + torch.diag(ridge * spread + 1e-6 * spread.mean() + 1e-12)
+    def moments(self, targets: Tensor) -> Moments:
         mean = self.weights @ targets
-        moments = _matmul(self.weighted, targets - mean)
-        return torch.linalg.solve(_solvable(regularised), _solvable(moments)).to(mean.device), mean
+        return Moments(self.weight, self.mean, mean, self.covariance, _matmul(self.weighted, targets - mean))
 
 
 def sensitivity(gradients: Tensor) -> Tensor:
@@ -90,39 +118,52 @@ def _assign(layer: Affine, weight: Tensor, bias: Tensor) -> None:
     layer.bias.copy_(bias)
 
 
-def fit_bypass(bypass: Bypass, regression: Regression, updates: Tensor, factor: Tensor) -> None:
+def fit_bypass(bypass: Bypass, moments: Moments, factor: Tensor, ridge: float) -> None:
     """Regress the updates on `z`, and spend the bypass's rank where the output is sensitive."""
-    matrix, mean = regression.fit(clipped(updates), BYPASS_RIDGE)
-    seen = matrix @ factor
-    variances, directions = torch.linalg.eigh(_solvable(seen.T @ regression.covariance @ seen))
+    seen = moments.solve(ridge) @ factor
+    variances, directions = torch.linalg.eigh(_solvable(seen.T @ moments.covariance @ seen))
     rank = len(bypass.down.weight)
     scale = variances[-rank:].clamp(min=1e-8 * float(variances[-1]) + 1e-20).sqrt()  # `down` gets unit variance
     down = seen @ (directions[:, -rank:] / scale).to(seen.device)
     up = torch.linalg.solve_triangular(_solvable(factor).T, directions[:, -rank:] * scale, upper=True)
-    _assign(bypass.down, down.T, -regression.mean @ down)
-    _assign(bypass.up, up, mean)
+    _assign(bypass.down, down.T, -moments.mean @ down)
+    _assign(bypass.up, up, moments.target_mean)
 
 
-def _predict_damage(regression: Regression, damage: Tensor) -> tuple[Tensor, Tensor]:
+def predict_damage(regression: Regression, damage: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
     """The matrix, [width, 1], that predicts the log of the damage from the centred `z`, and each token's prediction."""
     mean_damage = damage.mean() + 1e-30
     damage = damage / mean_damage + 1e-6
     targets = torch.log(damage + DAMAGE_FLOOR)
     # Least squares on the log predicts the typical damage. Rounds of gamma regression turn that into the mean.
     for _ in range(1 + ROUTER_ROUNDS):
-        matrix = regression.fit(targets[:, None], ROUTER_RIDGE)[0]
+        matrix = regression.moments(targets[:, None]).solve(ridge)
         predicted = (regression.centred @ matrix)[:, 0]
         level = (damage * torch.exp(-predicted)).mean().log()
         targets = predicted + (damage * torch.exp(-predicted - level)).clamp(max=LARGEST_SURPRISE)
     return matrix, predicted + level + mean_damage.log()
 
 
-def fit_router(router: Affine, regression: Regression, damage: Tensor, centre: float, size: float) -> Tensor:
-    """Teach the router to rank tokens by the damage of skipping them, with scores of spread `size` around `centre`.
+def unshrunk(predicted: Tensor, damage: Tensor) -> Tensor:
+    """The predicted log damage of some tokens, with the slope and the level that their measured `damage` has.
+
+    A ridge pulls predictions towards the mean of the whole mixture. That leaves a unit's ranking alone, but misleads a
+    comparison between units.
+    """
+    centred, measured = predicted - predicted.mean(), damage + 1e-6 * damage.mean() + 1e-30
+    slope = (centred * (measured / measured.mean()).log()).mean() / centred.square().mean().clamp(min=1e-8)
+    centred = centred * slope.clamp(min=0)
+    return centred + (measured * torch.exp(-centred)).mean().log()
+
+
+def fit_router(
+    router: Affine, regression: Regression, damage: Tensor, ridge: float, centre: float, size: float
+) -> Tensor:
+    """Teach the router to rank tokens by the damage of skipping them, with scores of about `centre` ± `size`.
 
     Returns the log of the damage that it predicts for each token.
     """
-    matrix, log_damage = _predict_damage(regression, damage)
+    matrix, log_damage = predict_damage(regression, damage, ridge)
     if (spread := log_damage.std()) > 1e-4:
         matrix = matrix * size / spread
         _assign(router, matrix.T, centre - regression.mean @ matrix)
@@ -131,14 +172,15 @@ def fit_router(router: Affine, regression: Regression, damage: Tensor, centre: f
     return log_damage
 
 
-def fit_no_ops(router: Affine, regression: Regression, damage: Tensor, logits: Tensor) -> Tensor:
+def fit_no_ops(router: Affine, regression: Regression, log_damage: Tensor, logits: Tensor) -> Tensor:
     """Set the no-op experts' logits so that they displace the picks that matter least. `logits`: [tokens, picks].
 
     A pick's part of its token's damage goes with the square of its weight. So twice its lead over this no-op logit is
     the log of that part, which is returned for all picks.
     """
-    wanted = ((2 * logits).logsumexp(1) - _predict_damage(regression, damage)[1]) / 2
-    matrix, mean = regression.fit(wanted[:, None], BYPASS_RIDGE)
+    wanted = ((2 * logits).logsumexp(1) - log_damage) / 2
+    moments = regression.moments(wanted[:, None])
+    matrix, mean = moments.solve(NO_OP_RIDGE), moments.target_mean
     level = logits.mean()  # keeps the scores around 0
     _assign(router, matrix.T, level - regression.mean @ matrix)
     return 2 * (logits - regression.centred @ matrix - mean)

@@ -18,6 +18,7 @@ from hf_mod.terminal.progress import note
 
 MIX = 0.6  # the share of synthetic text
 HELD_OUT = 10  # windows
+MORE_PER_OWN, MORE_PER_SYNTHETIC = 3, 2  # the most windows that `bypass_samples` adds for each in the mixture
 QUOTE_EVERY = 4  # of the windows of the user's plain text
 
 
@@ -77,8 +78,7 @@ def mixed_samples(
     checked: list[Samples] = []
     if text is not None:
         windows = UserSamples(text, length, seed)
-        used = spaced(range(len(windows)), math.ceil(round((1 - mix) * count, 6)))
-        spare = spaced(sorted(set(range(len(windows))) - set(used)), max(1, round((1 - mix) * held_out)))
+        used, spare = _own_windows(len(windows), count, held_out, mix)
         own = [windows.window(at, mix > 0 and i % QUOTE_EVERY == QUOTE_EVERY - 1) for i, at in enumerate(used)]
         checked = [windows.window(at) for at in spare[:held_out]]
         if mix == 0 and len(own) < count:
@@ -105,6 +105,27 @@ def budget_samples(text: Tokens | None, learnt: Samples) -> Samples | None:
         return None
     samples = Samples.join([windows[at] for at in chosen])
     return samples if samples.tokens >= FEWEST_OWN else None
+
+
+def bypass_samples(text: Tokens | None, learnt: Samples, mix: float) -> Samples | None:
+    """More of the user's windows than `mixed_samples` has `learnt` from, and none that it learns from or holds out.
+
+    Synthetic text takes the place of most of the user's. What is left is too little for a bypass that must stand in
+    for a unit on every token.
+    """
+    if text is None:
+        return None
+    windows = TextSamples(text, learnt.length)
+    used, spare = _own_windows(len(windows), len(learnt), min(HELD_OUT, len(learnt)), mix)
+    count = min(MORE_PER_OWN * len(used), MORE_PER_SYNTHETIC * (len(learnt) - len(used)))
+    chosen = spaced(sorted(set(range(len(windows))) - {*used, *spare}), count)
+    return Samples.join([windows[at] for at in chosen]) if chosen else None
+
+
+def _own_windows(available: int, count: int, held_out: int, mix: float) -> tuple[list[int], list[int]]:
+    """Which of the user's windows are among `count` to learn from, and which among those `held_out`."""
+    used = spaced(range(available), math.ceil(round((1 - mix) * count, 6)))
+    return used, spaced(sorted(set(range(available)) - set(used)), max(1, round((1 - mix) * held_out)))
 
 
 def _interleaved(*lists: list[Samples]) -> Iterator[Samples]:

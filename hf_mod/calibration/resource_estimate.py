@@ -5,7 +5,7 @@ import math
 import torch
 
 from hf_mod.calibration.calibrate import LOGIT_ROWS
-from hf_mod.calibration.mixing import HELD_OUT
+from hf_mod.calibration.mixing import HELD_OUT, MORE_PER_OWN, MORE_PER_SYNTHETIC
 from hf_mod.calibration.question_check import BESIDE_DOCUMENT, document_length
 from hf_mod.calibration.resource_check import Resources
 from hf_mod.calibration.sampling import spill_stride
@@ -75,6 +75,9 @@ def conversion(sizes: Sizes, tokens: int | None, length: int, mix: float) -> Res
         return Resources(torch.device("cpu"), routing + 2 * min(SHARD_BYTES, result), result, result)
     sampling = to_sample(sizes, mix * (tokens + min(HELD_OUT * length, tokens)))
     fitting, disk = to_calibrate(sizes, tokens, router_sets)
+    if sizes.config.has_routes:  # the user's further windows have a routed and a dense stream, which are saved too
+        more = min(MORE_PER_OWN * (1 - mix), MORE_PER_SYNTHETIC * mix) * tokens * sizes.width * sizes.dtype.itemsize
+        fitting, disk = fitting + more, disk + 4 * more
     if not router_sets:
         sampling, fitting, disk = 0, 0, result + sizes.stored_estimator
     skimming = to_fit_skimming(sizes, length) if sizes.estimator else 0

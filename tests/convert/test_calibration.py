@@ -13,6 +13,7 @@ from hf_mod.calibration import workspace
 from hf_mod.calibration.stream import Stream
 from hf_mod.convert import convert
 from hf_mod.evaluate import evaluate
+from hf_mod.finetune.best_checkpoint import Judge
 
 IDS = tiny.token_ids(2, 100) % 94
 LENGTH = 726  # 512 tokens are routed, as in a budget's definition: in so narrow a model, attention is most of the cost
@@ -52,6 +53,18 @@ def test_prompt_routers_damage_the_answer_less_than_those_for_every_token(for_pr
     ours, theirs = (evaluate(model, text, length=LENGTH) for model in (for_prompts, borrowed))
     assert ours["realised_prompt_budget"] < theirs["realised_prompt_budget"] + 0.02
     assert ours["kl"] < 0.7 * theirs["kl"]
+
+
+def test_more_of_the_users_text_lowers_the_damage_to_it_and_leaves_prompts_alone(source, text, monkeypatch):
+    options = {"data": text, "budget": 0.6, "prompt_budget": 0.6, "tokens": 2048}
+    more = convert(source, **options)
+    monkeypatch.setattr("hf_mod.convert.job.bypass_samples", lambda *arguments: None)
+    less = convert(source, **options)
+    torch.testing.assert_close(*(each.model.prompt_routes.state_dict() for each in (more, less)), atol=0, rtol=0)
+    ours, theirs = (evaluate(each, text, budget=0.6, tokenizer=tiny.tokenizer()) for each in (more, less))
+    assert ours["realised_budget"] == pytest.approx(0.6, abs=0.02)
+    judge = Judge(theirs, 0.0, (False,))  # it compares at equal FLOPs
+    assert judge.score(ours) < 0.97 * judge.score(theirs)
 
 
 def test_both_sets_at_once_on_chats_in_longer_windows(run, chats, tmp_path):
@@ -113,7 +126,7 @@ def interrupted(source, text, tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("after", [3, 11, 21, 93], ids=["dense", "backwards", "refit", "second set"])
+@pytest.mark.parametrize("after", [3, 11, 21, 101], ids=["dense", "backwards", "refit", "second set"])
 def test_an_interrupted_conversion_goes_on_to_the_same_bits(after, interrupted, tmp_path, capsys):
     whole = interrupted("whole")
     with pytest.raises(KeyboardInterrupt):

@@ -11,7 +11,7 @@ import tiny
 import torch
 
 from hf_mod import MoDError
-from hf_mod.calibration.mixing import UserSamples, mixed_samples, synthetic_samples
+from hf_mod.calibration.mixing import UserSamples, bypass_samples, mixed_samples, synthetic_samples
 from hf_mod.calibration.synthetic import facts, library, passages, windows
 from hf_mod.calibration.synthetic.author import KINDS
 from hf_mod.calibration.synthetic.passages import LONGEST_REPEAT, Opening, continuations
@@ -47,6 +47,17 @@ def test_every_document_has_a_prompt_and_then_an_answer(name, length, tokenizer)
         assert 0 < prompt < document.length
         assert document.prompt[0, :prompt].all()
         assert torch.equal(document.scored, ~document.prompt)
+
+
+@pytest.mark.parametrize(
+    ("windows", "mix", "more"), [(100, 0.6, 24), (100, 0.9, 6), (15, 0.6, 3), (8, 0.6, 0), (100, 0, 0), (100, 1, 0)]
+)
+def test_a_bypass_gets_more_of_the_users_windows_and_none_that_is_held_out(windows, mix, more):
+    text = Tokens.from_ids(tiny.token_ids(1, 16 * windows))
+    learnt, held_out = mixed_samples(small(), TOKENIZER, text, 16 * 20, 16, 0, mix)
+    further = bypass_samples(text, learnt, mix) or learnt[:0]
+    openings = [{row[:12] for row in rows(samples)} for samples in (further, learnt, held_out)]
+    assert len(openings[0] - openings[1] - openings[2]) == len(further) == more
 
 
 def test_the_mixture_is_even_seeded_and_apart_from_what_is_held_out():
