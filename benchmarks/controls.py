@@ -141,7 +141,7 @@ def train_control(model: MoDForCausalLM, tokenizer: Any, text: Path, **options: 
     with tempfile.TemporaryDirectory() as folder:
         processes = Processes(settings, folder)
         synthetic = write_samples(model, tokenizer, settings, settings.steps or 0, 0, processes)
-        batches = Batches(examples, settings.eval_windows, settings.seed, settings.prompts, synthetic, MIX)
+        batches = Batches(examples, settings.eval_windows or 0, settings.seed, settings.prompts, synthetic, MIX)
         student = Student(model, None, settings)
         loop = Loop(student, batches, settings, processes)
         loop.controller.moves.requires_grad_(False)

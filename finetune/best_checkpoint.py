@@ -124,6 +124,10 @@ class BestCheckpoint:
         if self.selects and 0 < self.best.step < last.step and beats(self.best, last):
             self.loop.load(self.folder.kept(BEST))
             kept = Weights(self.best.step, settle())
+            # In mid-run the realised budget swings, and the least of several noisy scores flatters its weights.
+            if not beats(kept, last):
+                self.loop.load(self.folder.tensors())
+                kept = Weights(last.step, settle())
         if self.selects and not beats(kept, self.start) and self.folder.kept_metadata(START):
             self.loop.load(self.folder.kept(START))
             kept = Weights(0, settle()) if self.judge.off_budget() else self.start

@@ -28,6 +28,7 @@ def saved_metadata(folder: RunFolder, resume: bool) -> dict[str, Any] | None:
         metadata["chosen"]["mix"] = metadata["settings"].setdefault(
             "mix", 0.0 if metadata["settings"]["data"] else None
         )
+        metadata["chosen"]["eval_windows"] = metadata["settings"]["eval_windows"]  # its default follows the length too
     return metadata
 
 

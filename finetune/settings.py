@@ -26,6 +26,7 @@ if TYPE_CHECKING:  # `--help` reads this module, so it must not import PyTorch o
     from hf_mod.model.configuration_mod import MoDConfig
 
 STEPS = 160
+FEWEST_HELD_OUT, HELD_OUT = 4, 16  # windows. Between them it is half the steps, so that a short run stays short.
 ROUTING_RATE, WARM_UP = 2.5e-4, 8
 SCRATCH_WARM_UP = 200
 BACKBONE_RATES = {"lora": 3e-4, "all": 1e-5}
@@ -168,7 +169,9 @@ class Settings:
 
     save_every: int = _setting("Steps between checkpoints; 0 for none.", 100, check=_at_least(0))
     eval_every: int = _setting("Steps between evaluations; 0 for none.", 100, check=_at_least(0))
-    eval_windows: int = _setting("Windows to hold out.", 4, check=_at_least(1), fixed=True)
+    eval_windows: int | None = _setting(
+        "Windows to hold out; fewer in a short run.", usual=HELD_OUT, check=_at_least(1), fixed=True
+    )
     keep: str | None = _setting(
         "The weights to hand back: the best on the held-out text, or the last.",
         usual="best",
@@ -226,6 +229,7 @@ def resolve(chosen: Mapping[str, Any]) -> Settings:
             advice = "Leave it out" if settings.from_scratch else "Add --train lora"
             raise MoDError(f"{flag(name)} has no effect with --train {train}. {advice}.")
     defaults |= {"train": train, "steps": None if settings.max_minutes or settings.max_flops else STEPS}
+    defaults["eval_windows"] = min(HELD_OUT, max(FEWEST_HELD_OUT, (settings.steps or STEPS) // 2))
     if settings.from_scratch:  # its rates depend on the width
         defaults |= {"backbone_rate": None, "warm_up": SCRATCH_WARM_UP}
     else:

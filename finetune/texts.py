@@ -48,7 +48,7 @@ def write_samples(
     count = max(
         min(math.ceil(share * windows) or MOST_WINDOWS, most_windows(settings)), math.ceil(share * to_calibrate)
     )
-    count += settings.eval_windows * alone
+    count += (settings.eval_windows or 0) * alone
     write = partial(synthetic_samples, model, tokenizer, count, settings.length or 0, settings.seed + 1, alone)
     return processes.from_main(write)
 

@@ -241,7 +241,8 @@ class _Run:
 
     def _batches(self, text: Packed | None, writer: MoDForCausalLM, windows: int, processes: Processes) -> Batches:
         settings = self.settings
-        arranged = partial(Batches, held_out=settings.eval_windows, seed=settings.seed, prompts=settings.prompts)
+        held_out = settings.eval_windows or 0
+        arranged = partial(Batches, held_out=held_out, seed=settings.seed, prompts=settings.prompts)
         if text is not None and True in settings.prompts:
             arranged(text).checked.with_prompts_over(self.config.prompt_tail + 1)
         if self.saved:

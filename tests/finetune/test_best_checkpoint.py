@@ -12,7 +12,8 @@ from runs import history, weights
 from transformers import AutoModelForCausalLM
 
 from hf_mod.finetune import finetune, loop
-from hf_mod.finetune.best_checkpoint import Judge, Weights
+from hf_mod.finetune.best_checkpoint import BestCheckpoint, Judge, Weights
+from hf_mod.finetune.settings import resolve
 
 HARMFUL = {"steps": 6, "length": 64, "learning_rate": 0.3, "mix": 0, "eval_windows": 24}
 BEFORE = {"kl": 0.2, "perplexity": 12.0, "dense_perplexity": 10.0, "budget": 0.75, "realised_budget": 0.75}
@@ -62,6 +63,23 @@ def test_a_run_that_goes_wrong_late_keeps_its_best_step_through_a_resume(text, t
     assert step["checks"]["kept_step"] == 12
     assert step["checks"]["remarks"] == ["The result has the weights of step 12, which did best on the held-out text."]
     assert step["results"]["kl"] < step["checks"]["before"]["kl"]
+
+
+def test_a_lucky_score_in_mid_run_does_not_displace_better_last_weights(text, tmp_path, monkeypatch):
+    tiny.wrap(tiny.dense(max_position_embeddings=64)).save_pretrained(tmp_path / "fresh")
+    tiny.tokenizer().save_pretrained(tmp_path / "fresh")
+    options = {"data": text, "mix": 0, "steps": 9, "eval_every": 1, "learning_rate": 5e-3}
+    finetune(tmp_path / "fresh", tmp_path / "last", keep="last", **options)
+    note = BestCheckpoint.note
+    monkeypatch.setattr(BestCheckpoint, "note", lambda self, seen: self.loop.step > 1 or note(self, seen | {"kl": 0}))
+    finetune(tmp_path / "fresh", tmp_path / "best", **options)
+    assert last_step(tmp_path / "best")["checks"]["kept_step"] == 9
+    torch.testing.assert_close(weights(tmp_path / "best"), weights(tmp_path / "last"))
+
+
+def test_only_a_short_run_holds_out_few_windows():
+    runs = {}, {"max_minutes": 5}, {"steps": 24}, {"steps": 2}, {"steps": 2, "eval_windows": 30}
+    assert [resolve(run).eval_windows for run in runs] == [16, 16, 12, 4, 30]
 
 
 def test_a_step_that_scores_few_tokens_moves_the_weights_less(converted, tmp_path):
