@@ -1,0 +1,16 @@
+"""benchmarks/speed.py on a tiny model."""
+
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_a_case_is_timed_at_the_budget_that_realises_its_label(phase, data, converted):
+    import speed
+
+    options = {"prompt_tokens": 40, "new_tokens": 30 if phase == "decode" else 1, "batch_size": 4, "runs": 1}
+    case = speed.Case("Budget 0.7", "", (phase,), options | speed.OURS_ONLY, 0.7)
+    run = speed.time_case(converted, Path("text.txt"), case)
+    assert run[phase]["realised_budget"] == pytest.approx(0.7, abs=speed.TOLERANCE)
+    assert run["budget"] != 0.7
