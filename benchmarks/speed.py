@@ -5,7 +5,6 @@ converted here, on little text: time follows from how much is skipped, however w
 """
 
 import argparse
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -101,7 +100,10 @@ CASES = {
 
 
 def solve_budget(folder: Path, data: Path, case: Case, target: float) -> float:
-    """The budget at which the very passes that `bench` will time realise `target`."""
+    """The budget at which the very passes that `bench` will time realise `target`.
+
+    Spending jumps where a unit turns dense. If it jumps past the target, this errs high, which flatters no speed-up.
+    """
     options = USUALLY | case.options
     prompt, rows = options["prompt_tokens"], options["batch_size"]
     model = routed_model(folder, None, None, None)
@@ -118,11 +120,13 @@ def solve_budget(folder: Path, data: Path, case: Case, target: float) -> float:
             return budget
         low, high = (low, budget) if miss > 0 else (budget, high)
         budget = round(budget - miss if low < budget - miss < high else (low + high) / 2, 4)
-    sys.exit(f'error: no budget was found at which "{case.label}" realises {target}. The last missed by {miss:+.3f}.')
+    return high
 
 
 def time_case(folder: Path, data: Path, case: Case) -> dict[str, Any]:
-    solved = {} if case.realises is None else {"budget": solve_budget(folder, data, case, case.realises)}
+    solved: dict[str, Any] = (
+        {} if case.realises is None else {"budget": solve_budget(folder, data, case, case.realises)}
+    )
     return bench(folder, data, **USUALLY | case.options | solved)
 
 

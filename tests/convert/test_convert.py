@@ -100,10 +100,8 @@ def test_the_paper_preset_realises_its_capacity_causally(name, causal, text, cap
     ids=str,
 )
 def test_other_mixes_calibrate_to_the_budget(routing, source, text):
-    model = convert(source, data=text, routing=routing, budget=0.8)
-    assert evaluate(model, text, tokenizer=tiny.tokenizer())["realised_budget"] == pytest.approx(
-        0.8, abs=SAMPLING_ERROR
-    )
+    model = convert(source, data=text, routing=routing, budget=0.8, mix=0)
+    assert evaluate(model, text, tokenizer=tiny.tokenizer())["realised_budget"] == pytest.approx(0.8, abs=0.02)
 
 
 def test_a_model_in_memory_converts_like_its_folder_and_is_left_alone(source, converted, text):
