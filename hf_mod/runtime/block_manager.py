@@ -55,7 +55,7 @@ class BlockManager:
 
     def may_skim(self, sequence: Sequence) -> bool:
         """A text that has been skimmed a few times is worth one pass at full depth, which all later requests share."""
-        if not self.prefix_caching:
+        if not self.prefix_caching or len(sequence.token_ids) < self.size:
             return True
         mark = ((sequence.computed + SKIM_MARK // 4) // SKIM_MARK + 1) * SKIM_MARK
         key = self._hash(sequence, min(mark, len(sequence.token_ids) - self.size) // self.size)

@@ -86,11 +86,13 @@ class Routing:
         report = make_report(decoder.costs, decoder.layer_adapters(), batch, routed, decisions, {}, "runtime")
         return Spending(report.flops, report.dense_flops, report.prompt)
 
-    def spending_of(self, tokens: int, reading: Reading) -> Spending:
+    def spending_of(self, tokens: int, reading: Reading, restarted: bool) -> Spending:
         """With question routing. The prompt's tokens that came from the prefix cache do not count."""
         columns, layers = np.arange(reading.start, tokens), range(reading.upper.stop)
         dense, length = dense_flops(self.decoder, columns, layers, tokens - reading.length + 1), reading.length
         flops = np.concatenate([reading.flops[reading.start :], dense[length - reading.start :]])
+        if restarted:  # what was skimmed has run again
+            flops += dense * ((reading.exact <= columns) & (columns < length))
         return Spending(torch.from_numpy(flops), torch.from_numpy(dense), torch.from_numpy(columns < length))
 
 

@@ -189,6 +189,7 @@ class Runtime:
             self._advance(Chunk(sequence, sequence.computed, sequence.prompt_length), logits)
         elif (exact := min(sequence.reading.exact, sequence.prompt_length - 2)) > sequence.computed:
             self.scheduler.blocks.advance(sequence, exact - sequence.computed)
+            self.pool.account(sequence, exact)
 
     def _advance(self, chunk: Chunk, logits: Tensor) -> None:
         """A drafted token that the sampler chooses too has run already, and its logits give the next one."""
@@ -245,15 +246,19 @@ class Runtime:
         return self._thread is not None and self._thread.is_alive()
 
     def start(self) -> None:
+        if self._stopping and self._thread is not None:
+            self._thread.join()
         if not self.is_running:
             self._stopping, self._thread = False, threading.Thread(target=self._loop, name="hf-mod", daemon=True)
             self._thread.start()
 
     def stop(self, finish: bool = False, timeout: float | None = None) -> None:
         """End the loop's thread, once its requests `finish` or after cancelling them. Waits up to `timeout`."""
-        if self._thread is not None:
+        if self._thread is not None and self.is_running:  # or the order to cancel would wait for the next start
+            if not finish:
+                self._post(partial(self._reset, None))
             self._stopping = True
-            self._post((lambda: None) if finish else partial(self._reset, None))
+            self._woken.set()
             self._thread.join(timeout)
 
     @contextmanager
@@ -271,14 +276,14 @@ class Runtime:
 
     def _loop(self) -> None:
         while self.busy or not self._stopping:
-            if self._paused or not (
-                self.busy or self.finish_when_idle()
-            ):  # a lock is not fair, so this thread stands back for whoever wants it
+            # A lock is not fair, so this thread stands back for whoever wants it.
+            if self._paused or not (self.busy or self._unfinished):
                 self._woken.wait(0.01 if self._paused else None)
                 self._woken.clear()
                 continue
             with self._stepping:
                 try:
+                    self.finish_when_idle()
                     self.step()
                 except Exception as error:  # no one request was at fault
                     self._reset(error)

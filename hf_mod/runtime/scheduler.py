@@ -48,11 +48,14 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         self.blocks.release(sequence)
+        sequence.unread = None
 
     def restart(self, sequence: Sequence) -> None:
         """It waits again, and then computes anew whatever the prefix cache has not kept."""
         self.remove(sequence)
-        sequence.overtaken, sequence.unread, sequence.restarted = 0, None, sequence.restarted or bool(sequence.reading)
+        if not sequence.answer_ids:
+            sequence.reading = None
+        sequence.overtaken, sequence.restarted = 0, sequence.reading is not None
         insort(self.waiting, sequence, key=_arrival)
 
     def schedule(self) -> list[Chunk]:

@@ -65,6 +65,7 @@ class Sequence(Completion):
         hashes: Those of its full blocks, as far as they have been needed.
         draft: Tokens that may follow, which its next pass checks. They come from its `drafter`, if it has one.
         reading: Its prompt's question routing. `unread` has the pieces of that work, while any are left.
+        restarted: Whether it lost its blocks during the answer to such a prompt, which has then run at full depth.
         cached_tokens: How many of the prompt's tokens came from the prefix cache.
         overtaken: How often later requests have gone first, since it last had its turn.
         shares: For its tokens so far, in pieces of [tokens, routed units]: how much of each unit each ran.
@@ -143,7 +144,7 @@ class Sequence(Completion):
     def spending(self) -> Spending:
         """The FLOPs of each token of a finished request. One from the prefix cache counts as when it ran."""
         if self.reading is not None:
-            return self.routing.spending_of(self.accounted, self.reading)
+            return self.routing.spending_of(self.accounted, self.reading, self.restarted)
         return self.routing.spending(self.accounted, self.shares)
 
     @property

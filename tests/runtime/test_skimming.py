@@ -1,11 +1,14 @@
 """Question routing in the runtime."""
 
+import threading
+
 import pytest
 import tiny
 from alone import by_itself, check_blocks, request, result, run
 
 from hf_mod.model import reading
 from hf_mod.runtime.runtime import Runtime
+from hf_mod.runtime.sampler import SamplingParams
 
 TEXT = tiny.token_ids(1, 900)[0].tolist()
 PROMPTS = TEXT[:300], TEXT[300:330], TEXT[400:651]
@@ -61,3 +64,54 @@ def test_a_skimmed_request_that_is_preempted_or_cancelled_leaks_nothing():
         check_blocks(runtime)
     assert [each.finish_reason for each in sequences] == ["length", "length", "cancelled"]
     assert sequences[1].restarted
+    assert sequences[1].realised_budgets["realised_prompt_budget"] > 1  # it has run again, at full depth
+    assert sequences[2].unread is None  # it would hold the prompt's states, in a reference cycle
+
+
+@pytest.mark.parametrize("gate", [1, -1])
+def test_a_prompt_that_is_preempted_while_it_is_read_is_read_afresh(gate, monkeypatch):
+    monkeypatch.setattr(reading, "PIECE", 40)
+    runtime = Runtime(model := tiny.skimming(gate=gate))
+    runtime.submit(sequence := request(runtime, PROMPTS[0], 8))
+    while not sequence.computed:
+        runtime.step()
+    runtime.scheduler.restart(sequence)
+    run(runtime)
+    assert (sequence.answer_ids, sequence.cached_tokens) == (by_itself(model, PROMPTS[0], 8)[0], 0)
+    assert sequence.is_skimmed == (gate > 0)
+
+
+def test_a_skimmed_answer_is_the_same_beside_prompts_and_drafts_at_other_budgets(monkeypatch):
+    monkeypatch.setattr(reading, "DEMAND", 0.0)
+    model = tiny.routed(prompt_budget="auto", shortest_skim=160, budget=0.75)
+    model.model.question_router = tiny.skimming().model.question_router
+    runtime, logprobs = Runtime(model, prefix_caching=False), [[], []]
+    params = SamplingParams(12, ignore_eos=True, logprobs=0)
+    for crowded, outputs in enumerate(logprobs):
+        runtime.submit(sequence := runtime.sequence(PROMPTS[0], params, budget=1.0, on_output=outputs.append))
+        while sequence.finish_reason is None:
+            if crowded and len(outputs) % 4 == 1:
+                runtime.submit(request(runtime, TEXT[:5] * 6, 5, budget=[1.0, 0.75][len(outputs) == 5]))
+            runtime.step()
+        assert sequence.is_skimmed
+    alone, beside = ([output.logprob.value for output in outputs] for outputs in logprobs)
+    assert beside == pytest.approx(alone, abs=1e-4)
+
+
+def test_a_prompt_of_less_than_a_block_may_be_long_enough_to_skim():
+    (model := tiny.skimming()).config.shortest_skim = 2
+    runtime = Runtime(model)
+    assert runtime.complete(request(runtime, TEXT[:5], 2)).answer_ids == by_itself(model, TEXT[:5], 2)[0]
+
+
+def test_idle_work_that_fails_does_not_end_the_loop():
+    runtime, failed, answered = Runtime(tiny.skimming()), threading.Event(), threading.Event()
+    runtime.complete(request(runtime, PROMPTS[0], 1))
+    later = request(runtime, PROMPTS[1], 1, on_output=lambda _: answered.set())
+    runtime.sequence = lambda *_, **__: failed.set() or 1 / 0
+    runtime.start()
+    assert failed.wait(60)
+    with runtime.paused():
+        runtime.submit(later)
+    runtime.stop(finish=True)
+    assert (answered.is_set(), later.finish_reason) == (True, "length")
