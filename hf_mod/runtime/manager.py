@@ -1,10 +1,12 @@
 """The runtime behind Transformers' interface for continuous batching, on which `generate_batch` is built."""
 
 import asyncio
-import queue
+import copy
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -13,7 +15,7 @@ import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
-from hf_mod.model.configuration_mod import BUDGETS
+from hf_mod.model.configuration_mod import BUDGETS, PromptBudget
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.runtime.runtime import BLOCK_SIZE, Runtime
@@ -32,6 +34,9 @@ class Manager:
     def __init__(
         self, model: MoDForCausalLM, generation: GenerationConfig, config: ContinuousBatchingConfig | None = None
     ) -> None:
+        if generation.eos_token_id is None:  # as in `generate`
+            generation = copy.copy(generation)
+            generation.eos_token_id = model.generation_config.eos_token_id
         self.generation_config, self.config = generation, config or ContinuousBatchingConfig()
         config, self.warmed_up = self.config, False
         self.runtime = Runtime(
@@ -43,9 +48,9 @@ class Manager:
             step_tokens=config.max_batch_tokens,
             max_sequences=config.max_requests_per_batch,
         )
-        self._results: queue.Queue[GenerationOutput] = queue.Queue()
+        self._results, self._arrived = deque[GenerationOutput](), threading.Condition()
         self._handlers: dict[str, Callable[[GenerationOutput], object]] = {}
-        self._sequences: dict[str, Sequence] = {}
+        self._requests: dict[str, tuple[GenerationOutput, Sequence]] = {}  # unfinished, and not cancelled
         self._numbers, self._draws = count(), count()
 
     def check(self, prompts: list[list[int]], max_new_tokens: int | None = None) -> None:
@@ -63,7 +68,7 @@ class Manager:
         eos_token_id: int | list[int] | None = None,
         *,
         budget: float | None = None,
-        prompt_budget: float | None = None,
+        prompt_budget: PromptBudget | None = None,
         cache_salt: str | None = None,
         **sampling: float,
     ) -> str:
@@ -73,7 +78,7 @@ class Manager:
                 f"A request takes no {min(unknown)}. Of the sampling settings it takes {', '.join(SAMPLING)}."
             )
         request_id = f"req_{next(self._numbers)}" if request_id is None else request_id
-        if request_id in self._sequences:
+        if request_id in self._requests:
             raise MoDError(f"The request {request_id} is still running. Give this one another id.")
         own: dict = sampling if self.generation_config.do_sample else {}
         params = SamplingParams(max_new_tokens, logprobs=0 if self.config.return_logprobs else None, **own)
@@ -83,7 +88,7 @@ class Manager:
         for name in request_id, *(f"{request_id}__child#{child}" for child in children):
             sequence = self._sequence(input_ids, replace(params, seed=self._seed()), budget, prompt_budget, cache_salt)
             result = GenerationOutput(name, list(input_ids), timestamps=[] if record_timestamps else None)
-            sequence.on_output, self._sequences[name] = partial(self._note, result, streaming), sequence
+            sequence.on_output, self._requests[name] = partial(self._note, result, streaming), (result, sequence)
             self.runtime.submit(sequence)
         return request_id
 
@@ -103,7 +108,7 @@ class Manager:
         prompt: list[int],
         params: SamplingParams,
         budget: float | None = None,
-        prompt_budget: float | None = None,
+        prompt_budget: PromptBudget | None = None,
         cache_salt: str | None = None,
     ) -> Sequence:
         """An answer ends with the context, or with the pool."""
@@ -121,51 +126,67 @@ class Manager:
 
     def _note(self, result: GenerationOutput, streaming: bool, output: Output) -> None:
         name, now = result.request_id, time.perf_counter()
+        request = self._requests.get(name)
+        if request is None or request[0] is not result:  # it was cancelled, and another may have its id by now
+            return
         if output.token is not None:
             result.generated_tokens.append(output.token)
             result.logprobs += [] if output.logprob is None else [output.logprob.value]
             if result.timestamps is not None:
                 result.timestamps.append(now)
-        deliver = self._handlers.get(name, self._results.put)
+        deliver = self._handlers.get(name, self._keep)
         if output.finish_reason is None:
             if streaming:
                 copies = {key: list(value) for key, value in vars(result).items() if isinstance(value, list)}
                 deliver(replace(result, status=RequestStatus.DECODING, **copies))
             return
         self._handlers.pop(name, None)
-        if (sequence := self._sequences.pop(name, None)) is not None:  # or else `cancel_request` has taken it
-            failed = output.finish_reason in ("error", "cancelled")
-            result.status = RequestStatus.FAILED if failed else RequestStatus.FINISHED
-            result.error = repr(output.error) if output.error else "The manager was stopped." if failed else None
-            result.lifespan = sequence.admitted or -1, now
-            deliver(result)
+        self._requests.pop(name, None)
+        failed = output.finish_reason in ("error", "cancelled")
+        result.status = RequestStatus.FAILED if failed else RequestStatus.FINISHED
+        result.error = repr(output.error) if output.error else "The manager was stopped." if failed else None
+        result.lifespan = request[1].admitted or -1, now
+        deliver(result)
+
+    def _keep(self, result: GenerationOutput) -> None:
+        with self._arrived:
+            self._results.append(result)
+            self._arrived.notify_all()
 
     def cancel_request(self, request_id: str) -> None:
-        for name in list(self._sequences):
+        for name in list(self._requests):
             is_its = name == request_id or name.startswith(f"{request_id}__child#")
-            if is_its and (sequence := self._sequences.pop(name, None)) is not None:
-                self.runtime.cancel(sequence)
+            if is_its and (request := self._requests.pop(name, None)) is not None:
+                self._handlers.pop(name, None)
+                self.runtime.cancel(request[1])
 
     def get_result(self, request_id: str | None = None, timeout: float | None = None) -> GenerationOutput | None:
-        """The next result, if one comes in time and, with a `request_id`, is that request's."""
-        with suppress(queue.Empty):
-            result = self._results.get(self.is_running(), timeout)
-            if request_id in (None, result.request_id):
-                return result
-            self._results.put(result)
-        return None
+        """The next result, or the next of one request, if it comes in time. The others keep their order."""
+
+        def first() -> GenerationOutput | None:
+            return next((each for each in self._results if request_id in (None, each.request_id)), None)
+
+        with self._arrived:
+            if (result := self._arrived.wait_for(first, timeout if self.is_running() else 0)) is not None:
+                self._results.remove(result)
+        return result
 
     def __iter__(self) -> Iterator[GenerationOutput]:
-        while self.is_running() or not self._results.empty():
-            if (result := self.get_result(timeout=0.1)) is not None:
-                yield result
+        return self._until_stopped(None)
 
     def request_id_iter(self, request_id: str) -> Iterator[GenerationOutput]:
-        while self.is_running():
+        for result in self._until_stopped(request_id):
+            yield result
+            if result.is_finished():
+                return
+
+    def _until_stopped(self, request_id: str | None) -> Iterator[GenerationOutput]:
+        while True:
+            was_running = self.is_running()
             if (result := self.get_result(request_id, 0.1)) is not None:
                 yield result
-                if result.is_finished():
-                    return
+            elif not was_running:
+                return
 
     def register_result_handler(self, request_id: str, callback: Callable[[GenerationOutput], None]) -> None:
         """That request's results go to `callback`, in the running event loop, and not to `get_result`."""
@@ -180,7 +201,7 @@ class Manager:
     def start(self) -> None:
         if not self.is_running():
             self.runtime.forget()  # the weights may have changed since it last ran
-            self.runtime.start()
+        self.runtime.start()
 
     def is_running(self) -> bool:
         return self.runtime.is_running

@@ -1,6 +1,7 @@
 """`generate_batch`, and the manager from `init_continuous_batching`."""
 
 import asyncio
+import time
 
 import pytest
 import tiny
@@ -92,6 +93,46 @@ def test_a_hard_stop_fails_what_is_left():
     manager.start()
     manager.stop(hard_stop=True)
     assert [(each.is_finished(), each.error) for each in manager] == [(True, "The manager was stopped.")]
+
+
+def test_a_cancelled_requests_id_can_be_used_again():
+    manager = MODEL.init_continuous_batching(GREEDY)
+    manager.cancel_request(manager.add_request(PROMPTS[0], "mine"))
+    manager.add_request(PROMPTS[1], "mine")
+    manager.start()
+    manager.stop()
+    assert [(each.generated_tokens, each.error) for each in manager] == [(by_itself(MODEL, PROMPTS[1], NEW)[0], None)]
+
+
+def test_streams_can_be_read_one_after_the_other():
+    with MODEL.continuous_batching_context_manager(GREEDY) as manager:
+        with manager.pause():
+            names = manager.add_requests(PROMPTS[1:], streaming=True)
+        for name in reversed(names):
+            assert [len(each.generated_tokens) for each in manager.request_id_iter(name)] == [*range(1, NEW + 1)]
+
+
+@pytest.mark.parametrize("stops", [[{}, {"hard_stop": True}], [{"block": False}]])
+def test_a_manager_starts_again_however_it_was_stopped(stops):
+    manager = MODEL.init_continuous_batching(GREEDY)
+    manager.add_request(PROMPTS[1])
+    manager.start()
+    for options in stops:
+        manager.stop(**options)
+    manager.add_request(PROMPTS[1])
+    manager.start()
+    assert [manager.get_result(timeout=200).error for _ in range(2)] == [None, None]
+    time.sleep(0.05)  # for a thread that would end
+    manager.add_request(PROMPTS[1])
+    assert (manager.is_running(), manager.get_result(timeout=200).error) == (True, None)
+    manager.stop()
+
+
+def test_a_generation_config_without_an_end_token_takes_the_models():
+    model, tokens = tiny.routed(), by_itself(tiny.routed(), PROMPTS[0], NEW)[0]
+    model.generation_config.eos_token_id = tokens[3]
+    (result,) = model.generate_batch(PROMPTS[:1], GenerationConfig(max_new_tokens=NEW)).values()
+    assert result.generated_tokens == tokens[: tokens.index(tokens[3]) + 1]
 
 
 def test_an_answer_ends_with_the_context():
