@@ -16,6 +16,7 @@ from .errors import MoDError
 from .longrope import goes_stale, longest_row, original_context
 from .passes import prompt_budget_of, skims
 from .prompts import rewind
+from .question_pass import warn_dense
 from .token_ids import check_range, vocabulary_size
 
 _TARGETS_OWN = *BUDGETS, "engine", "trace"
@@ -77,9 +78,13 @@ class RoutedGenerationMixin(GenerationMixin):
         max_cache_length: int,
     ) -> None:
         handed, columns = model_kwargs.pop("columns")
+        assisted = generation_mode == GenerationMode.ASSISTED_GENERATION
+        if assisted and skims(self.config, *map(model_kwargs.get, BUDGETS)):
+            model_kwargs["prompt_budget"] = 1.0
+            warn_dense(self.base_model, columns, "assisted decoding checks several tokens in one pass")
         self._mark_prompt(model_kwargs, handed, columns)
         has_text = handed == columns and model_kwargs.get("inputs_embeds") is None
-        can_restart = has_text and generation_mode != GenerationMode.ASSISTED_GENERATION
+        can_restart = has_text and not assisted
         self._prepare_longrope(generation_config, model_kwargs, columns, max_cache_length - handed, can_restart)
         kind, given, budget = (
             generation_config.cache_implementation,

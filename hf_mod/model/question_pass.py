@@ -60,12 +60,17 @@ def question_pass(
         return _decode_step(decoder, forward, skim, name, options)
     if reason is None:
         return _prompt(decoder, forward, skim, name, options), engine
-    if prompt_length is not None and is_long(decoder, 0, batch.length):
-        warnings.warn(f'prompt_budget="auto" runs this prompt at full depth, because {reason}.', stacklevel=2)
+    if prompt_length is not None:
+        warn_dense(decoder, batch.length, reason)
     if skim is not None and cache is not None:
         with torch.no_grad():
             _finish(decoder, batch, cache, skim, name, engine)
     return None
+
+
+def warn_dense(decoder: Decoder, length: int, reason: str) -> None:
+    if is_long(decoder, 0, length):
+        warnings.warn(f'prompt_budget="auto" runs this prompt at full depth, because {reason}.', stacklevel=3)
 
 
 def _is_whole_prompt(batch: Batch, prompt_length: Any) -> bool:

@@ -57,6 +57,10 @@ class Reading:
         vars(twin).update({name: copy.copy(v) if isinstance(v, np.ndarray) else v for name, v in vars(self).items()})
         return twin
 
+    def __deepcopy__(self, memo: dict) -> "Reading":
+        """A copy of a KV cache must not copy the model. The tensors are never written to."""
+        return copy.copy(self)
+
     @property
     def is_open(self) -> bool:
         """Whether the text holds more than its `exact` tokens, which then depend on the question."""

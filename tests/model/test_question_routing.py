@@ -145,6 +145,20 @@ def test_a_cache_that_is_passed_back_is_read_again_for_the_new_question(whole, n
     assert first.cache.layers[0].skim is None
 
 
+def test_a_copy_of_a_cache_holds_no_copy_of_the_model(no_grad):
+    cache = first_pass(model := tiny.skimming()).cache
+    (own,), (twin,) = (each.layers[0].skim.readings for each in (cache, copy.deepcopy(cache)))
+    assert (twin.decoder is model.model, twin.skimmed is own.skimmed) == (True, False)
+
+
+def test_assisted_decoding_runs_dense_even_if_it_starts_without_a_draft(no_grad):
+    ids, trace = torch.cat([IDS, torch.tensor([[256]])], 1), Trace()
+    with pytest.warns(UserWarning, match="full depth, because .*assisted"):
+        ours = tiny.skimming().generate(ids, **GREEDY, prompt_lookup_num_tokens=3, trace=trace)
+    assert ours.tolist() == tiny.dense().generate(ids, **GREEDY).tolist()
+    assert realised_budgets(trace.reports())["realised_prompt_budget"] is None
+
+
 def test_a_cropped_cache_goes_on_as_the_dense_model(no_grad):
     model = tiny.skimming()
     (cache := first_pass(model).cache).crop(-100)
