@@ -56,7 +56,8 @@ class ResponsesRequest(GenerationRequest):
     chat_template_kwargs: dict[str, Any] = {}
 
     def chat(self) -> ChatRequest:
-        body = self.model_dump(exclude_unset=True, exclude=set(_NOT_IN_CHAT), by_alias=True)
+        body = self.model_dump(exclude_unset=True, exclude={*_NOT_IN_CHAT, "prompt_budget"}, by_alias=True)
+        body["prompt_budget"] = self.prompt_budget  # pydantic would warn that "auto" is no float
         body |= {"messages": self._messages(), "reasoning_effort": self.reasoning.effort}
         body["tools"] = [{"type": tool.get("type", ""), "function": _without_type(tool)} for tool in self.tools]
         if self.max_output_tokens:

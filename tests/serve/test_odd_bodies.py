@@ -86,3 +86,8 @@ def test_no_body_gets_a_500_or_harms_another_request(capfd, monkeypatch):
         assert client.is_idle()
     assert statuses.count(200) > 50 < statuses.count(400)
     assert "Traceback" not in capfd.readouterr().err
+
+
+def test_a_response_takes_prompt_budget_auto_without_a_warning(recwarn):
+    chat = ResponsesRequest.of({"input": "a", "prompt_budget": "auto"}).chat()
+    assert (chat.prompt_budget, list(recwarn)) == ("auto", [])
