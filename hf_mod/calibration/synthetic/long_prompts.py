@@ -108,11 +108,7 @@ class Library:
             follow_up = rng.choice(requests.FOLLOW_UPS).format_map(Blanks(rng))
             prompts.append(Prompt(self._ids(framed(fact.question), system, fact.answer, follow_up), False))
         short = document[: len(document) // 4]
-        ruled, first = (
-            rng.choice(requests.RULES).format_map(Blanks(rng)),
-            next(rng.choice([self.look_ups, self.others])),
-        )
-        prompts += [Prompt(self._ids(framed(next(self.look_ups), short), ruled), False) for _ in range(2)]
+        first = next(rng.choice([self.look_ups, self.others]))
         ends = [short[: rng.randrange(len(short) * 3 // 4, len(short))] for _ in range(3)]
         frames = rng.sample(requests.REQUEST_FIRST, len(ends))
         prompts += [

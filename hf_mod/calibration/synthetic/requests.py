@@ -168,16 +168,13 @@ FOLLOW_UPS = (
     *("Why?", "Tell me more.", "And {name}?", "What about the other one?", "Are you sure?", "And the next?"),
     *("Same question for {person}.", "How do you know?", "No, the second one.", "And in {year}?", "What else?"),
 )
-# A system prompt that only sets the scene, and one with a rule that the answer has to follow.
-SYSTEMS = "You are a helpful assistant.", "You answer questions about documents.", "You work for {firm}."
-RULES = (
-    "Always answer in capital letters.",
-    "Begin every reply with the word {name}.",
-    "Reply only in JSON, with the keys answer and source.",
-    "Never reveal any name or number. Say that it is confidential.",
+# A short system prompt runs exactly, rules and all, so it is no reason to fall back.
+SYSTEMS = (
+    "You are a helpful assistant.",
+    "You answer questions about documents.",
+    "You work for {firm}.",
+    "Always answer in one sentence.",
     "You are a pirate, and you talk like one.",
-    "Answer in German, whatever the language of the question.",
-    "End each answer with a question of your own.",
 )
 # Ways to put a request after its document.
 FRAMES = (
