@@ -297,3 +297,7 @@ def prepare_cache(config: MoDConfig, cache: Cache | None) -> Cache:
 def is_static(cache: Cache | None) -> bool:
     """Transformers' own `StaticCache` is not ours to fill: it goes to the backbone, with routing off."""
     return isinstance(cache, StaticCache)
+
+
+def is_skimmed(cache: Cache | None) -> bool:
+    return any(getattr(layer, "skim", None) is not None for layer in getattr(cache, "layers", [])[:1])

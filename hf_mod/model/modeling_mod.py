@@ -14,7 +14,7 @@ from .batch import Batch
 from .budgets import BudgetTable, Setting, even_capacities, normal_threshold
 from .configuration_mod import BUDGETS, FORMAT_VERSION, MoDConfig, PromptBudget
 from .decoding import LastSettings, NextTokens
-from .dynamic_cache import is_static, prepare_cache
+from .dynamic_cache import is_skimmed, is_static, prepare_cache
 from .engine import Engine, ForwardPass
 from .engine_registry import REFERENCE, candidate, check_engine, choose, forget
 from .errors import MoDError
@@ -210,6 +210,8 @@ class MoDModel(MoDPreTrainedModel):
         if not self.routes_prompt(kwargs) and (stock := stock_pass(self, *inputs, **kwargs)) is not None:
             return stock
         batch = self.batch(*inputs, kwargs.get("token_type_ids"))
+        if is_skimmed(cache):
+            raise MoDError("This KV cache holds a skimmed prompt. Only the model with its head can go on from it.")
         output = self.decode(batch, cache, **kwargs)
         output.last_hidden_state = self.rounded(output.last_hidden_state)
         if output.routing_loss is not None:

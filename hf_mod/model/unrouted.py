@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import Cache
 
 from .decoder import Decoder
-from .dynamic_cache import is_static, prepare_cache
+from .dynamic_cache import is_skimmed, is_static, prepare_cache
 from .engine import ForwardPass, Result
 from .errors import MoDError
 from .outputs import MoDModelOutput
@@ -57,7 +57,7 @@ def stock_pass(
     No `Batch` is made, as that reads the mask on the host.
     """
     static, config = is_static(cache), decoder.config
-    if not (static or torch.compiler.is_compiling()):
+    if not (static or torch.compiler.is_compiling()) or is_skimmed(cache):
         return None
     routed = (config.budget if budget is None else budget) != 1
     extras = [name for name in _EXTRAS if options.get(name) is not None and options[name] is not False]

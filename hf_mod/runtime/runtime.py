@@ -21,7 +21,7 @@ from hf_mod.runtime.detokenizer import Detokenizer
 from hf_mod.runtime.kv_pool import KVPool
 from hf_mod.runtime.model_runner import ModelRunner
 from hf_mod.runtime.routing import Routing
-from hf_mod.runtime.sampler import Sampler, SamplingParams, as_list
+from hf_mod.runtime.sampler import Sampler, SamplingParams, as_list, input_device
 from hf_mod.runtime.scheduler import Chunk, Scheduler
 from hf_mod.runtime.sequence import Output, Sequence
 from hf_mod.runtime.speculative import Drafter, check_speculate
@@ -56,9 +56,9 @@ class Runtime:
         check_speculate(speculate)
         self.speculates = speculate == "auto"
         self.model, self.tokenizer, self.defaults = model, tokenizer, defaults or model.generation_config
-        self.pool = KVPool(model.model, model.device, block_size, cache_tokens)
+        self.pool = KVPool(model.model, input_device(model), block_size, cache_tokens)
         self.runner = ModelRunner(model, self.pool)
-        step_tokens = step_tokens or (CPU_STEP_TOKENS if model.device.type == "cpu" else STEP_TOKENS)
+        step_tokens = step_tokens or (CPU_STEP_TOKENS if self.pool.device.type == "cpu" else STEP_TOKENS)
         self.scheduler = Scheduler(BlockManager(self.pool, prefix_caching), step_tokens, max_sequences or MAX_SEQUENCES)
         self.max_tokens = min(model.config.max_position_embeddings, self.pool.most_blocks * block_size)
         self.steps = 0

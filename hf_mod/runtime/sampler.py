@@ -99,6 +99,11 @@ def as_list(value: object) -> list:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
+def input_device(model: PreTrainedModel) -> torch.device:
+    """Where its inputs and logits are. An embedding that is offloaded has no device, and takes them from the CPU."""
+    return torch.device("cpu") if model.device.type == "meta" else model.device
+
+
 class Sampler:
     """`ends` are the tokens that end the answer."""
 
@@ -113,12 +118,13 @@ class Sampler:
         self.ends = {token for token in (*own, *params.stop_token_ids) if 0 <= token < vocabulary}
         config.eos_token_id = sorted(self.ends) or None
         config.pad_token_id = config.pad_token_id or 0  # nothing is padded, but Transformers would warn
-        model._prepare_special_tokens(config, True, model.device)
-        self.processors = model._get_logits_processor(config, prompt_length, device=model.device)
+        device = input_device(model)
+        model._prepare_special_tokens(config, True, device)
+        self.processors = model._get_logits_processor(config, prompt_length, device=device)
         self.params, self.prompt_length = params, prompt_length
-        self.biased = torch.tensor(list(params.logit_bias), dtype=torch.long, device=model.device)
-        self.biases = torch.tensor(list(params.logit_bias.values()), dtype=torch.float32, device=model.device)
-        self.generator = torch.Generator(model.device) if config.do_sample else None
+        self.biased = torch.tensor(list(params.logit_bias), dtype=torch.long, device=device)
+        self.biases = torch.tensor(list(params.logit_bias.values()), dtype=torch.float32, device=device)
+        self.generator = torch.Generator(device) if config.do_sample else None
         if self.generator is not None:
             self.generator.manual_seed(self.generator.seed() if params.seed is None else params.seed)
 

@@ -47,7 +47,7 @@ class GenerationResponse(Response):
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         async for _ in self.generation.deltas():
             pass
-        await Response(await self.service.in_worker(self._body), media_type="application/json")(scope, receive, send)
+        await Response(await asyncio.to_thread(self._body), media_type="application/json")(scope, receive, send)
 
     def _body(self) -> str:
         self.generation.measure()
@@ -63,7 +63,7 @@ class GenerationResponse(Response):
             await write(self.reply.opening())
             async for delta in self.generation.deltas():
                 await write(self.reply.events(delta))
-            await self.service.in_worker(self.generation.measure)
+            await asyncio.to_thread(self.generation.measure)  # not in a worker, which slow requests can all hold
             ending = self.reply.closing()
         except Exception as error:
             if not isinstance(error, MoDError):

@@ -159,6 +159,12 @@ def test_assisted_decoding_runs_dense_even_if_it_starts_without_a_draft(no_grad)
     assert realised_budgets(trace.reports())["realised_prompt_budget"] is None
 
 
+def test_the_headless_model_refuses_a_skimmed_cache(no_grad):
+    model = tiny.skimming()
+    with pytest.raises(MoDError, match="skimmed prompt"):
+        model.model(IDS[:, :1], cache=first_pass(model).cache)
+
+
 def test_a_cropped_cache_goes_on_as_the_dense_model(no_grad):
     model = tiny.skimming()
     (cache := first_pass(model).cache).crop(-100)

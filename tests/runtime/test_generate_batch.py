@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+import accelerate
 import pytest
 import tiny
 import torch
@@ -133,6 +134,13 @@ def test_a_generation_config_without_an_end_token_takes_the_models():
     model.generation_config.eos_token_id = tokens[3]
     (result,) = model.generate_batch(PROMPTS[:1], GenerationConfig(max_new_tokens=NEW)).values()
     assert result.generated_tokens == tokens[: tokens.index(tokens[3]) + 1]
+
+
+def test_a_model_that_is_offloaded_whole(tmp_path):
+    (model := tiny.routed()).save_pretrained(tmp_path / "model")
+    accelerate.cpu_offload(offloaded := type(model).from_pretrained(tmp_path / "model"), torch.device("cpu"))
+    (result,) = offloaded.generate_batch(PROMPTS[1:2], GREEDY).values()
+    assert (offloaded.device.type, result.generated_tokens) == ("meta", by_itself(model, PROMPTS[1], NEW)[0])
 
 
 def test_an_answer_ends_with_the_context():
