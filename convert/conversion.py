@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from hf_mod.arguments.checks import Capacity, check_flag, check_out, check_seed
 from hf_mod.calibration.resource_check import held_in
 from hf_mod.calibration.resource_estimate import Sizes, conversion
 from hf_mod.calibration.workspace import beside, folder_beside, temporary
-from hf_mod.checkpoint.arguments import Capacity, check_flag, check_out, check_seed
 from hf_mod.checkpoint.devices import pick_device, pick_dtype
 from hf_mod.checkpoint.loading import open_model
 from hf_mod.checkpoint.names import Name

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from hf_mod.arguments.checks import FEWEST_TOKENS, Capacity, check_amount, check_count, check_flag
 from hf_mod.calibration.mixing import MIX, check_mix
 from hf_mod.calibration.sampling import default_tokens
-from hf_mod.checkpoint.arguments import FEWEST_TOKENS, Capacity, check_amount, check_count, check_flag
 from hf_mod.checkpoint.devices import pick_device, pick_dtype
 from hf_mod.checkpoint.source.model import Source
 from hf_mod.checkpoint.text import check_text, window_length

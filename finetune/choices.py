@@ -12,7 +12,7 @@ from typing import Any, get_args, get_type_hints
 
 import yaml
 
-from hf_mod.checkpoint.arguments import check_path
+from hf_mod.arguments.checks import check_path
 from hf_mod.checkpoint.names import Name
 from hf_mod.finetune.settings import LORA, Settings
 from hf_mod.model.errors import MoDError

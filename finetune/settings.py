@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import yaml
 
-from hf_mod.checkpoint.arguments import (
+from hf_mod.arguments.checks import (
     FEWEST_TOKENS,
     LOSS_ON,
     PACKINGS,

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from hf_mod.arguments.checks import FEWEST_TOKENS
 from hf_mod.calibration.mixing import MIX, synthetic_samples
-from hf_mod.checkpoint.arguments import FEWEST_TOKENS
 from hf_mod.checkpoint.text import check_enough
 from hf_mod.data import Packed
 from hf_mod.data.samples import Samples

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from hf_mod.arguments.checks import check_flag, check_name, check_out
 from hf_mod.calibration.resource_check import held_in
 from hf_mod.calibration.resource_estimate import Sizes
 from hf_mod.calibration.thresholds import recalibrate, regrid
-from hf_mod.checkpoint.arguments import check_flag, check_name, check_out
 from hf_mod.checkpoint.devices import pick_device, pick_dtype
 from hf_mod.checkpoint.names import Name, public_name
 from hf_mod.checkpoint.original import find_dense

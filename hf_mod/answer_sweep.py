@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from hf_mod.arguments.signatures import checked
 from hf_mod.chat.answering import Decoding
 from hf_mod.chat.skimming import outcome, tally
 from hf_mod.checkpoint.configs import routed_config
@@ -17,7 +18,6 @@ from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model_cards.card import local_folder
 from hf_mod.quantize import check_method, quantized
 from hf_mod.runtime.realised import realised_budgets
-from hf_mod.signatures import checked
 from hf_mod.sweep import at_setting, check_choosing, settings_of, write_default
 from hf_mod.terminal.progress import note
 

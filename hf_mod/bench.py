@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
+from hf_mod.arguments.checks import Capacity, check_count
+from hf_mod.arguments.signatures import checked
 from hf_mod.chat.look_ups import as_look_up
 from hf_mod.chat.skimming import FELL_BACK, SKIMMED, TOO_SHORT, tally
-from hf_mod.checkpoint.arguments import Capacity, check_count
 from hf_mod.checkpoint.configs import routed_config
 from hf_mod.checkpoint.devices import dtype_name
 from hf_mod.checkpoint.loading import routed_model
@@ -31,7 +32,6 @@ from hf_mod.model.passes import skims
 from hf_mod.model.question_pass import why_not_covered
 from hf_mod.model.trace import Trace
 from hf_mod.quantize import check_method, quantized
-from hf_mod.signatures import checked
 
 __all__ = ["bench"]
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from hf_mod.arguments.checks import check_count
+from hf_mod.arguments.signatures import checked
 from hf_mod.chat.answering import Decoding, opening, uses_template
 from hf_mod.chat.skimming import in_words, outcome, tally
-from hf_mod.checkpoint.arguments import check_count
 from hf_mod.checkpoint.configs import routed_config
 from hf_mod.checkpoint.loading import dense_model, routed_model
 from hf_mod.checkpoint.names import Name, public_name
@@ -31,7 +32,6 @@ from hf_mod.quantize import check_method, quantized
 from hf_mod.runtime.realised import realised_budgets
 from hf_mod.runtime.runtime import Runtime
 from hf_mod.runtime.sequence import Completion
-from hf_mod.signatures import checked
 from hf_mod.terminal.budgets import spelt
 from hf_mod.terminal.escaping import inert
 from hf_mod.terminal.progress import note, track

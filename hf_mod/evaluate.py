@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from hf_mod.checkpoint.arguments import LOSS_ON, PACKINGS, Capacity, check_count
+from hf_mod.arguments.checks import LOSS_ON, PACKINGS, Capacity, check_count
+from hf_mod.arguments.signatures import checked
 from hf_mod.checkpoint.configs import routed_config
 from hf_mod.checkpoint.loading import dense_model, routed_model
 from hf_mod.checkpoint.names import Name, public_name
@@ -17,7 +18,6 @@ from hf_mod.model.configuration_mod import AUTO, MoDConfig, PromptBudget
 from hf_mod.model.errors import MoDError, check_choice
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.quantize import check_method, quantized
-from hf_mod.signatures import checked
 from hf_mod.terminal.progress import note
 
 __all__ = ["evaluate"]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from transformers import GenerationConfig
 
-from hf_mod.checkpoint.arguments import check_name, check_out
+from hf_mod.arguments.checks import check_name, check_out
 from hf_mod.checkpoint.configs import routed_config
 from hf_mod.checkpoint.loading import load_model
 from hf_mod.checkpoint.names import Name

@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
+from hf_mod.arguments.checks import Capacity
 from hf_mod.chat.answering import Decoding, check_prompt, described, opening, uses_template
-from hf_mod.checkpoint.arguments import Capacity
 from hf_mod.checkpoint.configs import runnable_config
 from hf_mod.checkpoint.loading import routed_model
 from hf_mod.checkpoint.names import Name

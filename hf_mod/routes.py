@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hf_mod.arguments.signatures import checked
 from hf_mod.chat.answering import Decoding
 from hf_mod.chat.template import ChatTemplate
 from hf_mod.checkpoint.configs import routed_config
@@ -19,7 +20,6 @@ from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model.passes import skims
 from hf_mod.runtime.runtime import Runtime
 from hf_mod.runtime.sequence import Sequence
-from hf_mod.signatures import checked
 from hf_mod.terminal.progress import note, track
 from hf_mod.visualization.budget_passes import Stop, columns, dense_states, run_pass, slider_stops
 from hf_mod.visualization.pages import check_page, write_page

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
+from hf_mod.arguments.checks import check_count
+from hf_mod.arguments.signatures import checked
 from hf_mod.bench import MOST_RUNS, side
-from hf_mod.checkpoint.arguments import check_count
 from hf_mod.checkpoint.atomic import replace_file
 from hf_mod.checkpoint.configs import adapter_base, routed_config
 from hf_mod.checkpoint.loading import routed_model
@@ -32,7 +33,6 @@ from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model_cards.card import local_folder, write_card
 from hf_mod.quantize import check_method, quantized
-from hf_mod.signatures import checked
 from hf_mod.terminal.progress import note, track
 from hf_mod.visualization.sweep_plot import draw
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from hf_mod.arguments.checks import check_count, check_flag, check_seed, check_string
 from hf_mod.chat.skimming import outcome
 from hf_mod.chat.template import ChatTemplate, Message
-from hf_mod.checkpoint.arguments import check_count, check_flag, check_seed, check_string
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.runtime.detokenizer import Detokenizer

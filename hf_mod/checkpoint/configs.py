@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, PreTrainedConfig
 
-from hf_mod.checkpoint.arguments import Capacity, check_amount
+from hf_mod.arguments.checks import Capacity, check_amount
 from hf_mod.checkpoint.names import HUB_ID, Name, explained, read_json
 from hf_mod.model.configuration_mod import AUTO, MoDConfig, PromptBudget
 from hf_mod.model.errors import MoDError

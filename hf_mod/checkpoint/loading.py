@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from hf_mod.checkpoint.arguments import Capacity
+from hf_mod.arguments.checks import Capacity
 from hf_mod.checkpoint.configs import adapter_base, plain_outputs, unrouted_config
 from hf_mod.checkpoint.devices import pick_device, pick_dtype
 from hf_mod.checkpoint.finite import check_finite

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_mod.checkpoint.arguments import FEWEST_TOKENS, LOSS_ON, PACKINGS, check_path, check_string
+from hf_mod.arguments.checks import FEWEST_TOKENS, LOSS_ON, PACKINGS, check_path, check_string
 from hf_mod.checkpoint.names import Name, explained
 from hf_mod.data import TOKEN_LIMIT, Data, Packed, Tokens, Windows, check_data, load_tokens
 from hf_mod.model.errors import MoDError, check_choice

@@ -7,8 +7,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from hf_mod.arguments.signatures import checked
 from hf_mod.model.errors import MoDError
-from hf_mod.signatures import checked
 from hf_mod.terminal.progress import note
 
 from .documents import open_sources

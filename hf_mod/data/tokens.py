@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from hf_mod.arguments.signatures import checked
 from hf_mod.model.errors import MoDError
-from hf_mod.signatures import checked
 
 from .packing import Packed
 

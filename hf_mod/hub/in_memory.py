@@ -12,7 +12,7 @@ from huggingface_hub import CommitInfo, metadata_save
 from safetensors import safe_open
 from transformers import PreTrainedModel
 
-from hf_mod.checkpoint.arguments import check_string
+from hf_mod.arguments.checks import check_string
 from hf_mod.checkpoint.recipe import FILE, Step, read_steps, write_steps
 from hf_mod.checkpoint.stored import weight_files
 from hf_mod.checkpoint.text import check_tokenizer, find_tokenizer

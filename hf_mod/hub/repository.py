@@ -13,7 +13,7 @@ from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelet
 from huggingface_hub.errors import BadRequestError, HFValidationError
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, validate_repo_id
 
-from hf_mod.checkpoint.arguments import check_flag, check_string
+from hf_mod.arguments.checks import check_flag, check_string
 from hf_mod.checkpoint.stored import abridged
 from hf_mod.hub.arrival import PullRequestWatch, check_not_ignored, not_arrived
 from hf_mod.hub.contents import stale_files

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import CommitInfo, snapshot_download
 
-from hf_mod.checkpoint.arguments import check_flag, check_name
+from hf_mod.arguments.checks import check_flag, check_name
 from hf_mod.checkpoint.configs import routed_config
 from hf_mod.checkpoint.names import Name
 from hf_mod.hub.contents import checkpoint_files, has_tokenizer

@@ -7,7 +7,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
-from hf_mod.checkpoint.arguments import check_count, check_flag, check_string
+from hf_mod.arguments.checks import check_count, check_flag, check_string
 from hf_mod.checkpoint.configs import runnable_config
 from hf_mod.checkpoint.loading import routed_model
 from hf_mod.checkpoint.names import Name

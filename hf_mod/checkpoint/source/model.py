@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from hf_mod.checkpoint.arguments import check_name, check_string
+from hf_mod.arguments.checks import check_name, check_string
 from hf_mod.checkpoint.configs import base_of, plain_outputs, read_config
 from hf_mod.checkpoint.devices import pick_device, pick_dtype
 from hf_mod.checkpoint.loading import open_model, with_adapter

@@ -1,0 +1,1 @@
+"""Checking the arguments of commands and public functions, where they enter."""
