@@ -1,7 +1,6 @@
 """The documents of all sources, in order."""
 
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,10 +32,6 @@ def check_data(data: Data, *, column: str | None = None) -> None:
     """Raise a `MoDError` unless every source exists and can be read as far as its first document."""
     for source in open_sources(data, column):
         next(source.documents)
-
-
-def read_documents(data: Data, column: str | None) -> Iterator[Piece]:
-    return chain.from_iterable(source.documents for source in open_sources(data, column))
 
 
 def open_sources(data: Data, column: str | None) -> list[Source]:

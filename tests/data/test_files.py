@@ -8,8 +8,8 @@ import tracemalloc
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pieces import read_documents
 
-from hf_mod.data.documents import read_documents
 from hf_mod.model.errors import MoDError
 
 TEXTS = ["Café, très bon; oui.", "NA", "007", 'She said "hi"\nand left.']

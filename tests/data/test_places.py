@@ -6,9 +6,9 @@ from unittest.mock import Mock
 import datasets
 import pytest
 import tiny
+from pieces import read_documents
 
 from hf_mod.data import check_data, describe_data, load_tokens
-from hf_mod.data.documents import read_documents
 from hf_mod.model.errors import MoDError
 
 
