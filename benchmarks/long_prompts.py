@@ -7,6 +7,7 @@ import argparse
 import copy
 import math
 import re
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -40,6 +41,7 @@ class Reader:
         self.ids: list[int] = []
         self.cache: Any = None
 
+    @torch.no_grad()
     def read(self, ids: list[int]) -> None:
         kept = 0 if self.options["prompt_budget"] == "auto" else max(0, shared_length(self.ids, ids) - 64)
         if kept:
@@ -49,9 +51,9 @@ class Reader:
         output = self.model(torch.tensor([ids[kept:]]), cache=self.cache if kept else None, **self.options, **options)
         self.ids, self.cache, self.first = ids, output.cache, output.logits[0, -1]
 
-    def answer(self, most: int, forced: list[int] | None = None) -> tuple[list[int], Tensor]:
+    def answer(self, most: int, forced: list[int] | None = None, in_place: bool = False) -> tuple[list[int], Tensor]:
         """The greedy answer, or the `forced` one, and the log-probabilities at each of its tokens."""
-        cache, logits, tokens = copy.deepcopy(self.cache), [self.first], list[int]()
+        cache, logits, tokens = self.cache if in_place else copy.deepcopy(self.cache), [self.first], list[int]()
         options = {"generated": True, "unrounded_logits": True, "trace": None if forced else self.trace}
         while True:
             tokens.append(forced[len(tokens)] if forced else int(logits[-1].argmax()))
@@ -106,6 +108,31 @@ class Study:
         return figures
 
 
+@torch.no_grad()
+def time_routing(study: Study, tasks: list[Task]) -> None:
+    """Dense and question routing take turns on the same prompts, with no cache, on the same engine."""
+    ratios: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for task in tasks:
+        times = []
+        for reader in study.sides["dense"], study.sides["question routing"]:
+            reader.ids, ids, started = [], study.template.encode(task.messages), time.perf_counter()
+            reader.read(ids)
+            read = time.perf_counter()
+            tokens = len(reader.answer(OTHER_TOKENS, in_place=True)[0])
+            times.append((read - started, (time.perf_counter() - read) / max(1, tokens - 1)))
+        kind = "Skimmed" if reader.cache.layers[0].skim is not None else "Fell back"
+        ratios[kind].append((times[0][0] / times[1][0], times[0][1] / times[1][1]))
+    rows = [
+        [
+            kind,
+            len(own),
+            *(f"{np.median(each):.2f} ({min(each):.2f}-{max(each):.2f})" for each in zip(*own, strict=True)),
+        ]
+        for kind, own in ratios.items()
+    ]
+    print(markdown(["Prompts", "Count", "First token, against dense", "Each later token"], rows))
+
+
 def interval(differences: list[float], digits: int) -> str:
     """The mean of paired differences, with its 95% interval."""
     spread = 1.96 * np.std(differences, ddof=1) / math.sqrt(len(differences)) if len(differences) > 1 else math.nan
@@ -156,6 +183,7 @@ def main() -> None:
     parser.add_argument("--documents", type=int, default=10, help="of each source")
     parser.add_argument("--other-documents", type=int, default=4, help="of those, on which the other kinds are asked")
     parser.add_argument("--each-place", type=int, default=3, help="real questions on each third of a document")
+    parser.add_argument("--time", type=int, metavar="N", help="only time N look-ups, and half as many other prompts")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("runs/long-prompts"))
     options = parser.parse_args()
@@ -165,6 +193,11 @@ def main() -> None:
         tasks += source.real_questions(options.each_place) if options.questions else []
         tasks += [task for task in source.planted() if task.reference or number < options.other_documents]
         tasks += source.functions(2) if number % 2 == 0 else []
+    if options.time:
+        look_ups, others = ([task for task in tasks if bool(task.reference) == own] for own in (True, False))
+        study.sides["question routing"].read(study.template.encode(look_ups[0].messages))  # to warm up
+        time_routing(study, look_ups[:: len(look_ups) // options.time][: options.time] + others[: options.time // 2])
+        return
     by_kind: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for number, task in enumerate(track(tasks, "Answering")):
         run: dict[str, Any] = {}
