@@ -201,7 +201,7 @@ def test_an_adapter_turns_skimming_off(run, skims, tmp_path):
     tiny.tokenizer().save_pretrained(tmp_path)
     said = run("generate", tmp_path, DOCUMENT, "--max-new-tokens", 1).err
     assert "no prompt is skimmed" in said
-    assert "fell back at the gate" in said
+    assert "not skimmed, because its gate is shut" in " ".join(said.split())
 
 
 def test_finetune_refuses_to_train_question_routing(run, skims, tmp_path):

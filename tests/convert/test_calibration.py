@@ -72,7 +72,7 @@ def test_both_sets_at_once_on_chats_in_longer_windows(run, chats, tmp_path):
     options = "--budget", 0.8, "--prompt-budget", 0.6, "--length", 640, "--tokens", 2560, "--mix", 0.5
     result = run("convert", source, tmp_path / "out", "--data", chats, *options)
     assert "Answers at prompt budget 0.6 and budget 0.8" in result.out
-    assert "routes every token" not in result.out
+    assert "This routes every token, at a cost" in result.out
     step = json.loads((tmp_path / "out" / "recipe.json").read_text())["steps"][0]
     assert [step["settings"][name] for name in ("prompt_budget", "length", "mix")] == [0.6, 640, 0.5]
     assert "--prompt-budget 0.6" in (tmp_path / "out" / "README.md").read_text()

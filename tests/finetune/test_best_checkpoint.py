@@ -35,7 +35,8 @@ def test_a_harmful_run_hands_back_the_starting_weights_and_says_so(train, run, c
     assert not AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.backbone_trained
     step = last_step(tmp_path / "out")
     assert step["checks"]["kept_step"] == 0
-    assert step["results"]["kl"] == pytest.approx(step["checks"]["before"]["kl"], rel=0.1)
+    end, start = (each["kl"] / (1 - each["realised_budget"]) for each in (step["results"], step["checks"]["before"]))
+    assert end == pytest.approx(start, rel=0.1)  # for each FLOP saved: new thresholds move what is spent
 
 
 def test_the_last_weights_can_be_had_with_a_warning(converted, text, tmp_path, capsys):

@@ -84,7 +84,9 @@ def test_the_prediction_figures_are_those_of_the_models_own_passes(trained, pros
 
 
 def test_the_predictor_is_what_is_measured(start, prose, tmp_path):
-    finetune(start, tmp_path / "out", data=prose, routing={"causal": "predictor"}, **SHORT | {"steps": 100})
+    finetune(
+        start, tmp_path / "out", data=prose, routing={"causal": "predictor"}, eval_windows=4, **SHORT | {"steps": 100}
+    )
     figures = evaluate(tmp_path / "out", prose, length=32)["causal_prediction"]
     assert figures["method"] == "predictor"
     assert figures["f1"] > 0.4  # chance is 0.1
