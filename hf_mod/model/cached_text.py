@@ -24,40 +24,34 @@ class CachedText:
     def span(self, start: int, end: int) -> Tensor:
         return torch.arange(start, end, device=self.slots.device)
 
-    def embed(self, columns: Tensor) -> tuple[Batch, Tensor]:
+    def embed(self, columns: Tensor, apart: bool = False) -> tuple[Batch, Tensor]:
         """A batch of the tokens at these rising columns, at their true positions, and their embeddings."""
         start, end = int(columns[0]), int(columns[-1]) + 1
         batch = Batch(1, end - start, start, None, None, columns.device)
         batch.ids = torch.tensor([self.ids[start:end]], device=columns.device)
         if len(columns) < batch.length:
             batch.cells, batch.order, batch.positions, batch.first = columns - start, columns, columns, columns == 0
-        for layer in self.cache.layers:
+        for layer in () if apart else self.cache.layers:
             layer.point_at(self.slots[None, :end], start)
-        engine = choose(self.engine, self.decoder, ForwardPass(batch, [], {}, self.cache))
+        engine = choose(self.engine, self.decoder, ForwardPass(batch, [], {}, None if apart else self.cache))
         self.ran_on = engine
         return batch, self.decoder.embed(batch, torch.float32 if engine.engine.name == "cpu" else None)
 
-    def run(self, columns: Tensor, layers: range, x: Tensor | None = None, wanted: int = 0) -> Tensor:
+    def run(
+        self, columns: Tensor, layers: range, x: Tensor | None = None, wanted: int = 0, apart: bool = False
+    ) -> Tensor:
         """The stream of these tokens after `layers`, from `x` or their embeddings.
 
-        Of the model's last layer, all but the `wanted` last tokens need only their keys and values.
+        Of the model's last layer, all but the `wanted` last tokens need only their keys and values. The text's
+        first tokens can run `apart`, which leaves the cache alone.
         """
-        batch, embedded = self.embed(columns)
+        batch, embedded = self.embed(columns, apart)
         units = [unit for unit in self.decoder.units(()) if unit.layer in layers]
-        forward = ForwardPass(batch, units, {}, self.cache, stream=embedded if x is None else x)
+        forward = ForwardPass(batch, units, {}, None if apart else self.cache, stream=embedded if x is None else x)
         if layers.stop == len(self.layers) and wanted < len(columns):
             forward.wanted = (self.span(0, len(columns)) >= len(columns) - wanted) | batch.first
         assert self.ran_on is not None
         return self.ran_on[0].run(self.decoder, forward).hidden
-
-    def run_apart(self, count: int, layers: range) -> Tensor:
-        """The stream of the first `count` tokens after the first `layers`. It leaves the cache alone."""
-        batch = Batch(1, count, 0, None, None, self.slots.device)
-        batch.ids = torch.tensor([self.ids[:count]], device=batch.device)
-        forward = ForwardPass(batch, [unit for unit in self.decoder.units(()) if unit.layer in layers], {})
-        engine = choose(self.engine, self.decoder, forward).engine
-        forward.stream = self.decoder.embed(batch, torch.float32 if engine.name == "cpu" else None)
-        return engine.run(self.decoder, forward).hidden
 
     def estimate(self, columns: Tensor, layers: range, states: Tensor) -> None:
         """Give these tokens estimated keys and values in `layers`, from their `states` after the skim."""

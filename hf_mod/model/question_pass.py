@@ -117,7 +117,7 @@ def _prompt(
     engine, fallback = choose(name, decoder, forward)
     for layer in cache.layers:
         layer.commit(batch, layer.reserve(batch, decoder.costs.shape, layer.kv_dtype))
-    skim = Skim(batch.ids if old is None else torch.cat([old.ids, batch.ids], 1), [], follows=True)
+    skim = Skim(batch.ids.clone() if old is None else torch.cat([old.ids, batch.ids], 1), [], follows=True)
     for row in range(batch.rows):
         if row and not batch.past and all(torch.equal(*x[row - 1 : row + 1]) for x in (batch.ids, batch.column_order)):
             for buffer in (each for layer in cache.layers for each in layer.buffers()):  # as beams start
@@ -145,7 +145,9 @@ def _decode_step(
     assert batch.ids is not None
     flops = 0.0
     for row, token in zip(batch.tokens.cells.tolist(), batch.flatten(batch.ids).tolist(), strict=True):
-        reading, answer = skim.readings[row], skim.ids[row, batch.column_order[row, :-1] >= skim.readings[row].length]
+        if not (reading := skim.readings[row]).skimmed.any():
+            continue
+        answer = skim.ids[row, batch.column_order[row, :-1] >= reading.length]
         if len(chunks := reading.demands([*answer.tolist(), token])):
             before = reading.flops.sum()
             _reserve(decoder, batch, cache)

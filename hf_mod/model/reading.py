@@ -24,13 +24,12 @@ PIECE = 512  # tokens at full depth, or as much work, between two chances for ot
 
 def first_turn(config: MoDConfig, prompt: Sequence[int]) -> int:
     """The length of a chat's first turn, if another follows. That is usually a system prompt."""
-    stops = [at for at, token in enumerate(prompt) if token == config.end_of_turn]
-    return stops[0] + 1 if len(stops) > 1 else 0
+    return prompt.index(config.end_of_turn) + 1 if prompt.count(config.end_of_turn) > 1 else 0
 
 
 def first_turn_state(text: CachedText, length: int) -> Tensor:
     """[width]: the mean of its normalised states after the skim, but for the attention sink's."""
-    states = text.run_apart(length, range(text.decoder.config.skim_layers))
+    states = text.run(text.span(0, length), range(text.decoder.config.skim_layers), apart=True)
     return text.layers[0].normalise(states[min(1, length - 1) :]).mean(0)
 
 
@@ -41,9 +40,9 @@ def may_be_skimmed(config: MoDConfig, prompt: Sequence[int], start: int = 0) -> 
 
 def quoted_at(prompt: np.ndarray, answer: Sequence[int]) -> np.ndarray:
     """The few places in the prompt from which the answer may go on quoting: those after its longest match."""
-    places, longer = np.empty(0, int), np.arange(len(prompt))
-    for back, token in enumerate(reversed(answer[-LONGEST_MATCH:]), 1):
-        longer = longer[(longer >= back) & (prompt[np.maximum(longer - back, 0)] == token)]
+    places = np.flatnonzero(prompt[:-1] == answer[-1]) + 1 if answer else np.empty(0, int)
+    for back, token in enumerate(reversed(answer[-LONGEST_MATCH:-1]), 2):
+        longer = places[(places >= back) & (prompt[np.maximum(places - back, 0)] == token)]
         if not len(longer):
             break
         places = longer
@@ -99,8 +98,9 @@ class Reading:
             self.exact = self.length
             return
         yield from self.skim(text, self.start)
-        scouted = self.scout(text, self.first)
-        self.gated, self.refusal = True, self._why_unsafe(text, scouted)
+        self.gated, self.refusal = True, "the gate found a rule in its system prompt" if self._has_rule(text) else ""
+        if not self.refusal:
+            self.refusal = self._why_unsafe(scouted := self.scout(text, self.first))
         if self.refusal:
             for columns in text.span(self.first, self.length).split(PIECE):
                 yield
@@ -148,7 +148,8 @@ class Reading:
 
     def demands(self, answer: Sequence[int]) -> np.ndarray:
         """The skimmed chunks that this answer's next token may be copied from."""
-        places = quoted_at(self.prompt[: self.tail], answer)
+        if not len(places := quoted_at(self.prompt[: self.tail], answer)):
+            return places
         chunks = np.unique(np.minimum([places - 1, places + AHEAD], self.tail - 1) // CHUNK)
         return chunks[self.skimmed[chunks]]
 
@@ -157,13 +158,11 @@ class Reading:
         self._deepen(text, self._take(text, chunks))
         self.demanded[chunks] = True
 
-    def _why_unsafe(self, text: CachedText, scouted: Tensor) -> str:
+    def _why_unsafe(self, scouted: Tensor) -> str:
         own = self.decoder.question_router
         if not own.gate(own.gate.state(scouted)) > 0:
             return "the gate did not pass it as a look-up that is safe to skim"
-        if not own.router.finds_question(scouted):
-            return "the gate found no question at its end"
-        return "the gate found a rule in its system prompt" if self._has_rule(text) else ""
+        return "" if own.router.finds_question(scouted) else "the gate found no question at its end"
 
     def _has_rule(self, text: CachedText) -> bool:
         if not (length := first_turn(self.decoder.config, text.ids[: self.length])):

@@ -118,9 +118,11 @@ class Sequence(Completion):
         guesses = self.drafter.propose(self.token_ids, end - len(self.token_ids))
         if not (guesses and self.is_skimmed):
             return guesses
-        draft, deepened = [guess.token for guess in guesses], self.demands()
-        needs_more = (at for at in range(len(draft)) if not np.isin(self.demands(*draft[: at + 1]), deepened).all())
-        return guesses[: next(needs_more, None)]
+        draft = [guess.token for guess in guesses]
+        for at in range(len(draft)):
+            if len(chunks := self.demands(*draft[: at + 1])) and not np.isin(chunks, self.demands()).all():
+                return guesses[:at]
+        return guesses
 
     def demands(self, *drafted: int) -> np.ndarray:
         """The chunks of a skimmed prompt to deepen, before the last token of its answer and these runs."""
@@ -136,7 +138,11 @@ class Sequence(Completion):
     @property
     def would_skim(self) -> bool:
         fresh = self.routing.skims and self.reading is None and len(self.token_ids) == self.prompt_length
-        return fresh and may_be_skimmed(self.routing.decoder.config, self.token_ids, self.computed)
+        return fresh and self.remaining >= self.routing.decoder.config.shortest_skim and self._may_be_skimmed
+
+    @cached_property
+    def _may_be_skimmed(self) -> bool:
+        return may_be_skimmed(self.routing.decoder.config, self.token_ids[: self.prompt_length])
 
     @property
     def is_skimmed(self) -> bool:

@@ -132,6 +132,14 @@ def test_a_system_prompt_that_is_long_or_has_a_rule_runs_dense(turn, rule, skims
         same(answer(model, ids), answer(tiny.dense(), ids))
 
 
+def test_a_prompt_with_a_rule_is_not_scouted(no_grad, monkeypatch):
+    model, ids = tiny.skimming(), IDS.clone()
+    model.model.question_router.gate.rules.bias.fill_(100)
+    ids[0, [20, -3]] = tiny.EOS
+    monkeypatch.setattr(reading.Reading, "scout", lambda *_: pytest.fail("It was scouted."))
+    assert first_pass(model, ids).routing.decisions.all()
+
+
 def test_the_reported_cost_is_what_a_flop_counter_sees(no_grad):
     """Attention is counted as if a causal mask saved its half, so only the matmuls of weights are compared."""
     from torch.utils.flop_counter import FlopCounterMode
@@ -184,6 +192,14 @@ def test_a_cache_that_may_hold_a_rule_is_followed_by_a_dense_prompt(no_grad):
     cache = (model := tiny.skimming())(IDS[:, :20], use_cache=True).cache
     with pytest.warns(UserWarning, match="full depth, because its cache has tokens"):
         same(answer(model, cache=cache), answer(tiny.dense()))
+
+
+def test_the_callers_ids_may_change_after_the_pass(no_grad):
+    cache = first_pass(model := tiny.skimming(), ids := IDS.clone()).cache
+    ids.zero_()
+    ours = model(IDS[:, :2], cache=cache).logits  # this reads the text again
+    expected = tiny.dense()(torch.cat([IDS, IDS[:, :2]], 1)).logits[:, -2:]
+    torch.testing.assert_close(ours, expected, atol=2e-4, rtol=1e-4)
 
 
 def test_a_copy_of_a_cache_holds_no_copy_of_the_model(no_grad):
