@@ -65,7 +65,7 @@ def test_an_odd_argument_is_taken_or_refused(function, data):
 @pytest.mark.parametrize("value", [[[1]], {"a": 1}, "\ud83d", 2**63])
 def test_the_refusal_names_the_argument(function, value):
     for name in arguments(function):
-        with pytest.raises(MoDError, match=rf"\b{name} (must be|is not valid text|is out of range)"):
+        with pytest.raises(MoDError, match=rf"\b{name} (must be|is not valid UTF-8|is out of range)"):
             call(function, **{name: value})
 
 

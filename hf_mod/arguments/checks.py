@@ -1,6 +1,10 @@
-"""Checks of the arguments that several commands take. Each is made once, where the argument enters."""
+"""Checks of the arguments that several commands take. Each is made once, where the argument enters.
+
+`signatures.checked` applies the rule for text to all of a function's arguments.
+"""
 
 import os
+import re
 from collections.abc import Sequence
 from numbers import Integral
 from pathlib import PurePath
@@ -15,6 +19,9 @@ FEWEST_TOKENS = 32  # to calibrate or train on
 LARGEST_COUNT = 10**15  # a float holds it exactly, and an int64 holds it times the size of a number
 _PATH_BYTES, _NAME_BYTES = 4000, 255  # about what file systems allow
 _OUT_BYTES = 240  # of an output's name, since folders such as OUT.calibration lie beside it
+NOT_IN_TEXT = re.compile(r"[\ud800-\udfff]")
+NOT_IN_A_PATH = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for a name's raw bytes
+_NOT_IN_A_NAME = re.compile(r"[\0\ud800-\udfff]")
 
 
 def check_count(name: str, value: Any, least: int = 1, most: int = LARGEST_COUNT) -> None:
@@ -37,15 +44,18 @@ def check_flag(name: str, value: Any) -> None:
         raise MoDError(f"{name} must be True or False, not {abridged_repr(value)}.")
 
 
+def check_characters(name: str, text: str, forbidden: re.Pattern[str] = NOT_IN_TEXT) -> None:
+    if found := forbidden.search(text):
+        fault = "holds a null character" if found[0] == "\0" else f"is not valid UTF-8: it has {found[0]!a}"
+        raise MoDError(f"{name} {fault} at position {found.start() + 1}.")
+
+
 def check_string(name: str, value: Any, optional: bool = False) -> None:
     if optional and value is None:
         return
     if not isinstance(value, str):
         raise MoDError(f"{name} must be text, not {abridged_repr(value)}.")
-    if value.encode(errors="replace").decode() != value:
-        raise MoDError(f"{name} is not valid UTF-8: {abridged_repr(value)}.")
-    if "\0" in value:
-        raise MoDError(f"{name} holds a null character: {abridged_repr(value)}.")
+    check_characters(name, value, _NOT_IN_A_NAME)
 
 
 def check_path(name: str, value: Any) -> None:
@@ -54,12 +64,8 @@ def check_path(name: str, value: Any) -> None:
         raise MoDError(f"{name} must be a name or a path, not {abridged_repr(value)}.")
     if not path:
         raise MoDError(f"{name} is empty.")
-    try:
-        parts = [os.fsencode(part) for part in PurePath(path).parts]
-    except UnicodeEncodeError:
-        raise MoDError(f"{name} is not valid UTF-8: {abridged_repr(path)}.") from None
-    if "\0" in path:
-        raise MoDError(f"{name} holds a null character: {abridged_repr(path)}.")
+    check_characters(name, path, NOT_IN_A_PATH)
+    parts = [os.fsencode(part) for part in PurePath(path).parts]
     if sum(len(part) + 1 for part in parts) > _PATH_BYTES or any(len(part) > _NAME_BYTES for part in parts):
         raise MoDError(f"{name} is too long for a file's name: {abridged_repr(path)}.")
 

@@ -2,13 +2,13 @@
 
 import inspect
 import os
-import re
 import reprlib
 from collections.abc import Callable, Sequence
 from functools import wraps
 from types import NoneType, UnionType
 from typing import Any, Literal, ParamSpec, TypeVar, Union, get_args, get_origin, get_type_hints
 
+from hf_mod.arguments.checks import NOT_IN_A_PATH, NOT_IN_TEXT, check_characters
 from hf_mod.model.errors import MoDError
 
 LARGEST = 10**18  # with room to spare in 64 bits
@@ -17,8 +17,6 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _BUILT_IN = NoneType, int, float, complex, str, bytes, list, tuple, set, dict
 _WORDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text", os.PathLike: "a path"}
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
-_NOT_IN_A_PATH = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for a name's raw bytes
 
 
 def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -47,8 +45,8 @@ def _check(name: str, value: Any, hint: Any) -> None:
     elif not _fits(value, kinds):
         wanted = [_WORDS[kind] for kind in kinds if kind in _WORDS] + list(map(repr, kinds.get(Literal, ())))
         raise MoDError(f"{name} must be {' or '.join(wanted)}, not {reprlib.repr(value)}.")
-    elif isinstance(value, str) and (found := (_NOT_IN_A_PATH if os.PathLike in kinds else _SURROGATE).search(value)):
-        raise MoDError(f"{name} is not valid text: it has {found[0]!a} at character {found.start() + 1}. Use UTF-8.")
+    elif isinstance(value, str):
+        check_characters(name, value, NOT_IN_A_PATH if os.PathLike in kinds else NOT_IN_TEXT)
 
 
 def _fits(value: Any, kinds: dict[Any, tuple[Any, ...]]) -> bool:
