@@ -14,10 +14,9 @@ from hf_mod.data import Data, describe_data
 from hf_mod.evaluation.intervals import choose_by_answers, paired_loss
 from hf_mod.model.configuration_mod import BUDGETS, MoDConfig
 from hf_mod.model.errors import MoDError
-from hf_mod.model.kv_dtypes import check_kv_dtype
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model_cards.card import local_folder
-from hf_mod.quantize import check_method, quantized
+from hf_mod.quantize import Precision
 from hf_mod.runtime.realised import realised_budgets
 from hf_mod.sweep import at_setting, check_choosing, settings_of, write_default
 from hf_mod.terminal.progress import note
@@ -56,10 +55,8 @@ def sweep_answers(
     """
     config = routed_config(model, None)
     settings = settings_of(config, with_auto=True)
-    check_method(quantize)
-    check_kv_dtype(kv_dtype or "auto")
-    narrowed = quantize is not None or kv_dtype not in (None, "auto")
-    check_choosing(model, max_loss, set_default, narrowed or hold_budget not in (None, config.hold_budget))
+    precision = Precision(quantize, kv_dtype)
+    check_choosing(model, max_loss, set_default, precision.is_changed or hold_budget not in (None, config.hold_budget))
     decoding, found = Decoding(max_new_tokens), find_original(model, config, reference)
     read = read_questions(data, column, reference_column, system, limit)
     if not (prompts := [each for each in read if each.references]):
@@ -72,8 +69,7 @@ def sweep_answers(
     texts = [text for text, _ in questions.answers(dense_side(routed, found, reference), "Answering, dense")]
     note_unfinished(texts)
     dense, rows = list(map(marked, prompts, texts)), []
-    routed = routed if quantize is None else quantized(routed, quantize)
-    routed.set_kv_dtype(kv_dtype or routed.model.kv_dtype)  # only now, so that its loss counts against the dense side
+    routed = precision.apply(routed)
     for number, setting in enumerate(settings, 1):
         answers = questions.answers(at_setting(routed, **setting), f"Answering, setting {number} of {len(settings)}")
         texts, spending, outcomes = zip(*((text, own.spending, outcome(own)) for text, own in answers), strict=True)

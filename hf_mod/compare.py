@@ -28,7 +28,7 @@ from hf_mod.model.configuration_mod import AUTO, MoDConfig, PromptBudget
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model.passes import skims
-from hf_mod.quantize import check_method, quantized
+from hf_mod.quantize import Precision
 from hf_mod.runtime.realised import realised_budgets
 from hf_mod.runtime.runtime import Runtime
 from hf_mod.runtime.sequence import Completion
@@ -67,7 +67,7 @@ def compare(
     the least alike. `column` names the columns of a prompt, and `reference_column` that of its right answers.
     `system` is for prompts that have no system message. The dense side is as in `evaluate`.
     """
-    check_method(quantize)
+    precision = Precision(quantize, kv_dtype)
     decoding, config = Decoding(max_new_tokens), routed_config(model, budget, None, prompt_budget)
     if out is not None:
         check_page(Path(out))
@@ -77,8 +77,7 @@ def compare(
 
     routed = routed_model(model, budget, device, dtype, hold_budget, None, engine, prompt_budget)
     dense = dense_side(routed, found, reference)
-    routed = routed if quantize is None else quantized(routed, quantize)
-    routed.set_kv_dtype(kv_dtype or routed.model.kv_dtype)  # only now, so that its loss counts against the dense side
+    routed = precision.apply(routed)
     answers, reports = list[dict[str, Any]](), []
     sides = questions.answers(dense), questions.answers(routed, "Answering")
     for prompt, (theirs, _), (ours, own) in zip(prompts, *sides, strict=True):

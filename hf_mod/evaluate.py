@@ -17,7 +17,7 @@ from hf_mod.evaluation.scoring import measure
 from hf_mod.model.configuration_mod import AUTO, MoDConfig, PromptBudget
 from hf_mod.model.errors import MoDError, check_choice
 from hf_mod.model.modeling_mod import MoDForCausalLM
-from hf_mod.quantize import check_method, quantized
+from hf_mod.quantize import Precision
 from hf_mod.terminal.progress import note
 
 __all__ = ["evaluate"]
@@ -62,7 +62,7 @@ def evaluate(
     the backbone has been trained. It is never quantised. A model that was trained from scratch has no original, so
     without a `reference` its comparisons are None. A top-k model's figures include "causal_prediction".
     """
-    check_method(quantize)
+    precision = Precision(quantize, kv_dtype)
     config = routed_config(model, budget, capacity)
     if prompt_budget is None and budget is None and capacity is None:
         prompt_budget = None if config.prompt_budget == AUTO and config.budget != 1 else config.prompt_budget
@@ -76,12 +76,8 @@ def evaluate(
     routed.set_prompt_budget(prompt_budget)
     dense = None if found is None else dense_model(found, routed, own_budget=reference is not None)
     if dense is None and (quantize or kv_dtype) and not config.from_scratch:
-        dense = without_routing(routed)  # first, so that what either loses counts against it
-    routed = routed if quantize is None else quantized(routed, quantize)
-    routed.set_kv_dtype(kv_dtype or routed.model.kv_dtype)
-    figures = measure(routed, chosen, dense)
-    if dense is not None:  # it may have been widened for its accuracy, which is no saving of ours
-        figures["dense_cache_bytes"] //= max(dense.dtype.itemsize // routed.model.backbone_dtype().itemsize, 1)
+        dense = without_routing(routed)
+    figures = measure(precision.apply(routed), chosen, dense)
     if prompt_budget not in (None, 1) and figures["realised_prompt_budget"] is None:
         note(f"No prompt is longer than the {config.prompt_tail} tokens that always run dense, so none was routed.")
     name = None if found is None else public_name(found)

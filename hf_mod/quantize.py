@@ -1,6 +1,7 @@
 """Int8 and int4 weights for inference. Routers, bypasses and norms stay as they are."""
 
 import copy
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from hf_mod.calibration import quantizing
 from hf_mod.calibration.rounding import rounded
 from hf_mod.model.configuration_mod import FORMAT_VERSION
 from hf_mod.model.errors import MoDError
+from hf_mod.model.kv_dtypes import check_kv_dtype
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model.modules import is_stock, plain_weights
 
@@ -18,6 +20,28 @@ __all__ = ["quantized"]
 def check_method(method: str | None) -> None:
     if method not in (None, "int8", "int4"):
         raise MoDError(f'--quantize takes int8 or int4, not "{method}".')
+
+
+@dataclass(frozen=True)
+class Precision:
+    """A measuring command's `quantize` and `kv_dtype`. They apply once the dense side has been taken, so that what
+    either loses counts against it."""
+
+    quantize: str | None
+    kv_dtype: str | None
+
+    def __post_init__(self) -> None:
+        check_method(self.quantize)
+        check_kv_dtype(self.kv_dtype or "auto")
+
+    @property
+    def is_changed(self) -> bool:
+        return self.quantize is not None or self.kv_dtype not in (None, "auto")
+
+    def apply(self, model: MoDForCausalLM) -> MoDForCausalLM:
+        model = model if self.quantize is None else quantized(model, self.quantize)
+        model.set_kv_dtype(self.kv_dtype or model.model.kv_dtype)
+        return model
 
 
 @torch.inference_mode(False)

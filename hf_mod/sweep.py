@@ -30,10 +30,9 @@ from hf_mod.evaluation.scoring import check_sums, dense_pass, method, quality, s
 from hf_mod.evaluation.timing import PHASES, Side, speedup, take_turns
 from hf_mod.model.configuration_mod import AUTO, BUDGETS, MoDConfig, PromptBudget
 from hf_mod.model.errors import MoDError
-from hf_mod.model.kv_dtypes import check_kv_dtype
 from hf_mod.model.modeling_mod import MoDForCausalLM
 from hf_mod.model_cards.card import local_folder, write_card
-from hf_mod.quantize import check_method, quantized
+from hf_mod.quantize import Precision
 from hf_mod.terminal.progress import note, track
 from hf_mod.visualization.sweep_plot import draw
 
@@ -77,10 +76,8 @@ def sweep(
     config = routed_config(model, None)
     settings = settings_of(config)
     check_count("--runs", runs, most=MOST_RUNS)
-    check_method(quantize)
-    check_kv_dtype(kv_dtype or "auto")
-    narrowed = quantize is not None or kv_dtype not in (None, "auto")
-    check_choosing(model, max_loss, set_default, narrowed or hold_budget not in (None, config.hold_budget))
+    precision = Precision(quantize, kv_dtype)
+    check_choosing(model, max_loss, set_default, precision.is_changed or hold_budget not in (None, config.hold_budget))
     if plot is not None:
         _check_plot(Path(plot))
     found = find_original(model, config, reference)
@@ -89,8 +86,7 @@ def sweep(
 
     routed = routed_model(model, None, device, dtype, hold_budget, None, engine)
     dense = dense_side(routed, found, reference)
-    routed = routed if quantize is None else quantized(routed, quantize)
-    routed.set_kv_dtype(kv_dtype or routed.model.kv_dtype)  # only now, so that its loss counts against the dense side
+    routed = precision.apply(routed)
     routed.generation_config = GenerationConfig()  # the checkpoint's own could ask for beams, or for another cache
     views = [at_setting(routed, **setting) for setting in settings]
     sums = _score(views, dense, samples)

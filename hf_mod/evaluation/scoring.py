@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from hf_mod.checkpoint.devices import dtype_name
 from hf_mod.data.samples import Samples
@@ -29,7 +29,7 @@ class Dense(NamedTuple):
     """The dense model's pass over one document."""
 
     predict: Predictor
-    cache_bytes: int
+    cache: Cache
 
 
 @torch.no_grad()
@@ -130,7 +130,7 @@ def dense_pass(model: PreTrainedModel, document: Samples, routing_off: bool, reu
     else:  # a stock model's head may do more than multiply
         output = model(ids, use_cache=True, logits_to_keep=places)
     predict = _predictor(model, output, places)
-    return Dense(cache(predict) if reused else predict, cache_bytes(output.cache))
+    return Dense(cache(predict) if reused else predict, output.cache)
 
 
 def score(
@@ -147,8 +147,8 @@ def score(
         sums.update(
             {name: float(flops.sum()), name.replace("flops", "prompt_flops"): float(flops[report.prompt].sum())}
         )
-    if dense is not None:
-        sums.update(dense_cache=dense.cache_bytes)
+    if dense is not None:  # it may have been widened for its accuracy, which is no saving of ours
+        sums.update(dense_cache=cache_bytes(dense.cache, model.model.backbone_dtype()))
     if agreement is not None:
         ahead = _decode(model, ids, routing="topk", output_routing=True)
         agreement.add(report, ahead.routing)

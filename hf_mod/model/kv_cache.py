@@ -67,8 +67,12 @@ class Ledger(Protocol):
         """Keep the debts after each of the pass's tokens, [tokens, units], so that a text can go on from any."""
 
 
-def cache_bytes(cache: Cache) -> int:
-    """The memory that a cache, routed or stock, has allocated."""
-    names = "keys", "values", "entries", "debts"
-    tensors = [getattr(layer, name, None) for layer in cache.layers for name in names]
-    return sum(tensor.untyped_storage().nbytes() for tensor in tensors if tensor is not None)
+def cache_bytes(cache: Cache, widest: torch.dtype = torch.float64) -> int:
+    """The memory that a cache, routed or stock, has allocated, or would with keys and values no wider than `widest`."""
+    total = 0
+    for layer in cache.layers:
+        for name in "keys", "values", "entries", "debts":
+            if (tensor := getattr(layer, name, None)) is not None:
+                size = min(tensor.itemsize, widest.itemsize) if name in ("keys", "values") else tensor.itemsize
+                total += tensor.untyped_storage().nbytes() // tensor.itemsize * size
+    return total
