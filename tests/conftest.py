@@ -90,10 +90,7 @@ def converted(source, text):
 @pytest.fixture(scope="session")
 def routes_prompts(tmp_path_factory):
     """`tiny.prompts_alone()` as a checkpoint."""
-    folder = tmp_path_factory.mktemp("prompts") / "small"
-    tiny.prompts_alone().save_pretrained(folder)
-    tiny.tokenizer().save_pretrained(folder)
-    return folder
+    return tiny.save(tmp_path_factory.mktemp("prompts") / "small", tiny.prompts_alone())
 
 
 @pytest.fixture

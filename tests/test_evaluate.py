@@ -60,8 +60,7 @@ def test_eval_is_causal_and_leaves_a_model_in_memory_as_it_was(text):
 
 
 def test_a_half_precision_checkpoint_stays_so_and_loses_little(run, converted, text, tmp_path):
-    AutoModelForCausalLM.from_pretrained(converted, dtype="bfloat16").save_pretrained(tmp_path)
-    tiny.tokenizer().save_pretrained(tmp_path)
+    tiny.save(tmp_path, AutoModelForCausalLM.from_pretrained(converted, dtype="bfloat16"))
     default, ours, plain = (
         run("eval", tmp_path, "--data", text, "--windows", 2, "--json", *options).json()
         for options in ([], ["--kv-dtype", "float32"], ["--engine", "torch"])
@@ -75,8 +74,7 @@ def test_a_half_precision_checkpoint_stays_so_and_loses_little(run, converted, t
 
 def test_a_saved_int8_checkpoint_is_compared_with_the_original(run, converted, source, text):
     small = source.parent / "int8"
-    quantized(AutoModelForCausalLM.from_pretrained(converted)).save_pretrained(small)
-    tiny.tokenizer().save_pretrained(small)
+    tiny.save(small, quantized(AutoModelForCausalLM.from_pretrained(converted)))
     saved, made = evaluate(small, text, windows=2), evaluate(converted, text, windows=2, quantize="int8")
     assert saved["kl"] == pytest.approx(made["kl"], rel=1e-4)
     assert "original checkpoint with --quantize int8" in run("bench", small).err

@@ -25,8 +25,7 @@ def test_the_export_is_the_stock_model_again(name, run, tmp_path):
     source = tiny.dense(name, dtype=torch.bfloat16)
     model = tiny.wrap(source)
     model.generation_config.budget, model.generation_config.repetition_penalty = 0.8, 1.2
-    model.save_pretrained(tmp_path / "routed")
-    tiny.tokenizer().save_pretrained(tmp_path / "routed")
+    tiny.save(tmp_path / "routed", model)
     (tmp_path / "routed" / "LICENSE").write_text("Terms")
     out = tmp_path / "dense"
     assert run("export", tmp_path / "routed", out).status == 0

@@ -28,15 +28,9 @@ from hf_mod.routes import routes
 DOCUMENT = "".join(random.Random(0).choices("abcdefghij klmnop ", k=700)) + "?"
 
 
-def saved(folder, model):
-    model.save_pretrained(folder)
-    tiny.tokenizer().save_pretrained(folder)
-    return folder
-
-
 @pytest.fixture(scope="module")
 def skims(tmp_path_factory):
-    return saved(tmp_path_factory.mktemp("skims") / "model", tiny.skimming())
+    return tiny.save(tmp_path_factory.mktemp("skims") / "model", tiny.skimming())
 
 
 def questions(file, answers):
@@ -53,7 +47,7 @@ def test_the_cost_line_says_what_became_of_the_prompt(run, skims, tmp_path):
     assert "tokens: skimmed" in said(skims, DOCUMENT, "--quantize", "int8")
     assert "too short to skim; 2 new tokens at a realised budget of 1.00" in said(skims, "Hello")
     assert "skim" not in said(skims, DOCUMENT, "--prompt-budget", 1)
-    shut = saved(tmp_path, tiny.skimming(gate=-1))
+    shut = tiny.save(tmp_path, tiny.skimming(gate=-1))
     assert "fell back at the gate, at a realised prompt budget of 1." in said(shut, DOCUMENT)
 
 
@@ -149,7 +143,7 @@ def test_perplexity_does_not_judge_auto(run, skims, text, more):
 def test_a_sweep_by_answers_chooses_and_sets_the_default(run, tmp_path, monkeypatch):
     model = tiny.skimming()
     model.set_prompt_budget(None)
-    folder, file = saved(tmp_path / "model", model), questions(tmp_path / "q.jsonl", "yyyyyyyyynn")
+    folder, file = tiny.save(tmp_path / "model", model), questions(tmp_path / "q.jsonl", "yyyyyyyyynn")
     monkeypatch.setattr("hf_mod.compare.is_right", lambda text, reference, choices: reference == "y")
     command = "eval", folder, "--data", file, "--sweep", "--by", "answers", "--max-new-tokens", 1, "--set-default"
     assert "too few to tell whether prompt budget auto" in run(*command, "--max-loss", 0.02).out
@@ -207,8 +201,7 @@ def test_routes_says_why_a_prompt_ran_dense(text, reason, capsys):
 
 def test_an_adapter_turns_skimming_off(run, skims, tmp_path):
     base = AutoModelForCausalLM.from_pretrained(skims)
-    get_peft_model(base, LoraConfig(target_modules=["q_proj"], init_lora_weights=False)).save_pretrained(tmp_path)
-    tiny.tokenizer().save_pretrained(tmp_path)
+    tiny.save(tmp_path, get_peft_model(base, LoraConfig(target_modules=["q_proj"], init_lora_weights=False)))
     said = run("generate", tmp_path, DOCUMENT, "--max-new-tokens", 1).err
     assert "no prompt is skimmed" in said
     assert "not skimmed, because its gate is shut" in " ".join(said.split())

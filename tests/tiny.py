@@ -169,8 +169,12 @@ def tokenizer():
     )
 
 
-def save_dense(folder, name="llama", **options):
-    """Write `dense(name, **options)` and the tokenizer as a checkpoint, and return the folder."""
-    dense(name, **options).save_pretrained(folder)
+def save(folder, model):
+    """Write a model, or only a config, and the tokenizer, and return the folder."""
+    model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
+
+
+def save_dense(folder, name="llama", **options):
+    return save(folder, dense(name, **options))

@@ -10,7 +10,7 @@ from scripts import run_script
 def test_every_kind_of_task_is_measured_beside_dense(data, capsys):
     model = tiny.wrap(tiny.dense(max_position_embeddings=4096), prompt_budget="auto", budget=1.0, budgets=[1.0])
     model.model.question_router.load_state_dict(tiny.skimming().model.question_router.state_dict())
-    model.save_pretrained("model"), tiny.tokenizer().save_pretrained("model")
+    tiny.save("model", model)
     Path("prose.txt").write_text("\n".join(f"Paragraph {n} says " + "a few words , " * 15 for n in range(9)))
     rows = ({"context": f"Room {n} is " + "very " * 30, "question": "Is it?", "answer": "very"} for n in range(9))
     Path("asked.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -14,7 +14,7 @@ from scripts import run_script
 def test_it_draws_the_questions_whole_article(data):
     import routes_picture
 
-    tiny.skimming().save_pretrained("model"), tiny.tokenizer().save_pretrained("model")
+    tiny.save("model", tiny.skimming())
     rows = [("a", "One. " * 30, "How?"), ("a", "Two. " * 30, "Who?"), ("a", "Two. " * 30, "Why?"), ("b", "Three.", "?")]
     lines = (json.dumps(dict(zip(("title", "context", "question"), row, strict=True))) for row in rows)
     (file := Path("asked.jsonl")).write_text("\n".join(lines))

@@ -17,8 +17,7 @@ def save(name, seed=0):
     model = tiny.routed(prompt_budget=0.6)
     with torch.no_grad():
         model.model.prompt_routes["mlp_1"].router.bias += seed
-    model.save_pretrained(name)
-    tiny.tokenizer().save_pretrained(name)
+    tiny.save(name, model)
 
 
 def score(name):

@@ -12,8 +12,7 @@ from hf_mod.generate import generate
 def test_the_page_has_both_sides_answers_and_the_card_is_measured_once(data, capsys):
     model = tiny.routed(prompt_budget=0.6, budget=1.0, budgets=[1.0])
     model.config.source = "owner/Tiny"
-    model.save_pretrained("one")
-    tiny.tokenizer().save_pretrained("one")
+    tiny.save("one", model)
     manual = (Path(__file__).parents[2] / "docs/benchmarks.md").read_text("utf-8")
     Path("root/docs").mkdir(parents=True)
     Path("root/docs/benchmarks.md").write_text(manual + "A later section.", "utf-8")

@@ -38,8 +38,7 @@ def test_every_family_converts_and_equals_its_source_at_budget_one(name, text, t
 def test_the_checkpoint_is_complete_and_keeps_the_source_dtype(text, tmp_path):
     dense = tiny.dense(dtype=torch.bfloat16, max_position_embeddings=64)
     dense.generation_config.update(do_sample=True, temperature=0.3)
-    dense.save_pretrained(tmp_path / "dense")
-    tiny.tokenizer().save_pretrained(tmp_path / "dense")
+    tiny.save(tmp_path / "dense", dense)
     model = convert(tmp_path / "dense", tmp_path / "out", data=text, tokens=512, budget=0.75)
 
     saved = load_file(tmp_path / "out" / "model.safetensors")

@@ -47,8 +47,7 @@ def test_the_last_weights_can_be_had_with_a_warning(converted, text, tmp_path, c
 
 
 def test_a_run_that_goes_wrong_late_keeps_its_best_step_through_a_resume(text, tmp_path, monkeypatch):
-    tiny.wrap(tiny.dense(max_position_embeddings=64)).save_pretrained(tmp_path / "fresh")
-    tiny.tokenizer().save_pretrained(tmp_path / "fresh")
+    tiny.save(tmp_path / "fresh", tiny.wrap(tiny.dense(max_position_embeddings=64)))
 
     def rates(self):
         if self.step == 14 and not (tmp_path / "stopped").exists():
@@ -67,8 +66,7 @@ def test_a_run_that_goes_wrong_late_keeps_its_best_step_through_a_resume(text, t
 
 
 def test_a_lucky_score_in_mid_run_does_not_displace_better_last_weights(text, tmp_path, monkeypatch):
-    tiny.wrap(tiny.dense(max_position_embeddings=64)).save_pretrained(tmp_path / "fresh")
-    tiny.tokenizer().save_pretrained(tmp_path / "fresh")
+    tiny.save(tmp_path / "fresh", tiny.wrap(tiny.dense(max_position_embeddings=64)))
     options = {"data": text, "mix": 0, "steps": 9, "eval_every": 1, "learning_rate": 5e-3}
     finetune(tmp_path / "fresh", tmp_path / "last", keep="last", **options)
     note = BestCheckpoint.note

@@ -31,8 +31,7 @@ def trained(converted, text, tmp_path_factory):
 
 def test_training_brings_the_model_closer_to_dense_at_the_budget(text, tmp_path):
     """From random routing: on a random backbone, calibration leaves little to learn."""
-    tiny.wrap(tiny.dense(max_position_embeddings=128)).save_pretrained(tmp_path / "fresh")
-    tiny.tokenizer().save_pretrained(tmp_path / "fresh")
+    tiny.save(tmp_path / "fresh", tiny.wrap(tiny.dense(max_position_embeddings=128)))
     finetune(tmp_path / "fresh", tmp_path / "out", data=text, steps=40, learning_rate=1e-2)
     before, after = evaluate(tmp_path / "fresh", text), evaluate(tmp_path / "out", text)
     assert after["realised_budget"] == pytest.approx(0.75, abs=0.01)

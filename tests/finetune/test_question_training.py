@@ -65,15 +65,9 @@ def short(monkeypatch):
     shorten(monkeypatch)
 
 
-def saved(folder, model):
-    model.save_pretrained(folder)
-    tiny.tokenizer().save_pretrained(folder)
-    return folder
-
-
 @pytest.fixture(scope="module")
 def skims(tmp_path_factory):
-    return saved(tmp_path_factory.mktemp("skims") / "model", tiny.skimming(gate=0))
+    return tiny.save(tmp_path_factory.mktemp("skims") / "model", tiny.skimming(gate=0))
 
 
 def changed(one, other, part):
@@ -240,15 +234,14 @@ def test_an_adapter_brings_its_question_routing(text, tmp_path, more):
         if more
         else tiny.skimming(gate=0)
     )
-    base, out = saved(tmp_path / "base", model), tmp_path / "out"
+    base, out = tiny.save(tmp_path / "base", model), tmp_path / "out"
     finetune(base, out, **SHORT | more, data=text, mix=0, steps=2, keep="last", train="lora", adapter=True)
     ours, theirs = load_model(out, "cpu", "auto").model.question_router, model.model.question_router
     assert ours.gate.radius > 0
     assert not torch.equal(*(next(each.estimator.parameters()) for each in (ours, theirs)))
     merged = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), out).merge_and_unload()
-    assert (
-        AutoModelForCausalLM.from_pretrained(saved(tmp_path / "merged", merged)).model.question_router.gate.radius > 0
-    )
+    reloaded = AutoModelForCausalLM.from_pretrained(tiny.save(tmp_path / "merged", merged))
+    assert reloaded.model.question_router.gate.radius > 0
 
 
 @pytest.mark.parametrize(
@@ -271,9 +264,8 @@ def test_a_shut_gate_opens_again_only_if_the_check_passes(text, tmp_path, monkey
     model = tiny.skimming()
     model.model.question_router.gate.shut()
     model.set_prompt_budget(None)
-    finetune(
-        saved(tmp_path / "shut", model), out := tmp_path / "out", **SHORT, data=text, mix=0, steps=1, deepened_share=0.3
-    )
+    shut, out = tiny.save(tmp_path / "shut", model), tmp_path / "out"
+    finetune(shut, out, **SHORT, data=text, mix=0, steps=1, deepened_share=0.3)
     result = AutoModelForCausalLM.from_pretrained(out)
     assert (bool(result.model.question_router.gate.radius), result.config.prompt_budget == "auto") == (safe, safe)
     assert result.config.deepened_share == 0.3
@@ -295,7 +287,7 @@ def test_what_cannot_work_is_refused_before_the_work(skims, converted, tmp_path,
 
 
 def test_setting_the_gate_again_does_not_tighten_it(text, tmp_path):
-    model = saved(tmp_path / "model", tiny.skimming())
+    model = tiny.save(tmp_path / "model", tiny.skimming())
     for name in "once", "twice":
         options = {"data": text, "mix": 0, "steps": 1, "learning_rate": 1e-12, "keep": "last"}
         finetune(model, model := tmp_path / name, **SHORT, **options)

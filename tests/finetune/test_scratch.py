@@ -22,16 +22,10 @@ from hf_mod.generate import generate
 SHORT = {"from_scratch": True, "steps": 4, "length": 32}
 
 
-def save_config(folder, config):
-    config.save_pretrained(folder)
-    tiny.tokenizer().save_pretrained(folder)
-    return folder
-
-
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
     """No weights."""
-    return save_config(tmp_path_factory.mktemp("scratch") / "start", tiny.backbone_config(max_position_embeddings=64))
+    return tiny.save(tmp_path_factory.mktemp("scratch") / "start", tiny.backbone_config(max_position_embeddings=64))
 
 
 @pytest.fixture(scope="module")
@@ -140,13 +134,13 @@ def test_annealing_falls_from_dense_and_is_paid_for(start, prose, tmp_path):
 
 def test_the_configs_dropout_applies(prose, tmp_path):
     for name, dropout in (("without", 0.0), ("with", 0.5)):
-        start = save_config(tmp_path / f"{name}-config", tiny.backbone_config("gpt2", resid_pdrop=dropout))
+        start = tiny.save(tmp_path / f"{name}-config", tiny.backbone_config("gpt2", resid_pdrop=dropout))
         finetune(start, tmp_path / name, data=prose, **SHORT)
     assert history(tmp_path / "with")[0]["lm_loss"] != history(tmp_path / "without")[0]["lm_loss"]
 
 
 def test_a_stopped_run_goes_on_as_it_would_have(prose, tmp_path, monkeypatch):
-    start = save_config(tmp_path / "start", tiny.backbone_config(attention_dropout=0.3))
+    start = tiny.save(tmp_path / "start", tiny.backbone_config(attention_dropout=0.3))
 
     def keep_first(self, loop, original=training.Run.save):
         original(self, loop)
@@ -181,7 +175,7 @@ def test_other_families_train_in_float32_and_load_again(name, prose, tmp_path):
 
 def test_a_routed_config_gives_the_routing_unless_a_preset_is_named(prose, tmp_path):
     config = MoDConfig(text_config=tiny.backbone_config(), preset="paper", routed_layers=[2], capacity=0.3, gate="raw")
-    start = save_config(tmp_path / "start", config)
+    start = tiny.save(tmp_path / "start", config)
     finetune(start, tmp_path / "own", data=prose, routing={"keep_kv": True}, **SHORT)
     finetune(start, tmp_path / "named", data=prose, preset="retrofit", **SHORT)
     own, named = (MoDConfig.from_pretrained(tmp_path / name) for name in ("own", "named"))
@@ -190,7 +184,7 @@ def test_a_routed_config_gives_the_routing_unless_a_preset_is_named(prose, tmp_p
 
 
 def test_new_settings_replace_a_routed_configs_defaults(prose, tmp_path):
-    start = save_config(tmp_path / "start", MoDConfig(text_config=tiny.backbone_config("olmoe"), preset="paper"))
+    start = tiny.save(tmp_path / "start", MoDConfig(text_config=tiny.backbone_config("olmoe"), preset="paper"))
     finetune(start, tmp_path / "out", data=prose, routing={"units": "experts"}, **SHORT)
     assert MoDConfig.from_pretrained(tmp_path / "out").gate == "softmax"
 

@@ -20,9 +20,7 @@ ALONE = {"budget": 1.0, "budgets": [1.0]}
 
 
 def save(folder, **routing):
-    tiny.routed(prompt_budget=0.6, **routing).save_pretrained(folder)
-    tiny.tokenizer().save_pretrained(folder)
-    return folder
+    return tiny.save(folder, tiny.routed(prompt_budget=0.6, **routing))
 
 
 def card(folder):

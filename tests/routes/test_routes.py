@@ -22,10 +22,7 @@ TEXT = "In 1779, the leaf ran photosynthesis."
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("routes") / "small"
-    tiny.routed().save_pretrained(folder)
-    tiny.tokenizer().save_pretrained(folder)
-    return folder
+    return tiny.save(tmp_path_factory.mktemp("routes") / "small", tiny.routed())
 
 
 @pytest.fixture
@@ -267,8 +264,7 @@ def test_a_budget_alone_shows_the_routers_of_every_token(tmp_path):
 
 
 def test_the_terminal_shows_a_prompts_parts(run, saved, tmp_path, no_grad):
-    (model := tiny.routed(**ALONE)).save_pretrained(tmp_path)
-    tiny.tokenizer().save_pretrained(tmp_path)
+    tiny.save(tmp_path, model := tiny.routed(**ALONE))
     (tmp_path / "answer.txt").write_text("Yes")
     out = run("routes", tmp_path, "--text", TEXT, "--answer", tmp_path / "answer.txt", "--prompt-budget", 0.5).out
     ids = tiny.tokenizer()(TEXT + "Yes", return_tensors="pt")["input_ids"]
