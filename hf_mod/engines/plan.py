@@ -21,7 +21,7 @@ from hf_mod.model.families import Shape
 from hf_mod.model.flops import Unit
 from hf_mod.model.layer_adapter import LayerAdapter
 from hf_mod.model.modules import is_stock, plain_weights
-from hf_mod.model.quantized_layers import PLANES, QuantizedLinear, stored_shapes
+from hf_mod.model.quantized_layers import PLANES, QuantizedEmbedding, QuantizedLinear, stored_shapes
 from hf_mod.model.routers import Affine, Bypass, Predictor, Route
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16
@@ -135,10 +135,10 @@ def lower_matrix(module: Any) -> Matrix:
 
 def _matrix(module: Any) -> Matrix:
     intercepted = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    if type(module) is QuantizedLinear and not intercepted and module.bits in PLANES:
+    if type(module) in (QuantizedLinear, QuantizedEmbedding) and not intercepted and module.bits in PLANES:
         packed, per_input = stored = module.packed.detach(), module.per_input.detach()
         if all(each.dtype == torch.uint8 and each.is_contiguous() and each.device == packed.device for each in stored):
-            bias = None if module.bias is None else module.bias.detach()
+            bias = None if type(module) is QuantizedEmbedding or module.bias is None else module.bias.detach()
             return Matrix(packed, bias, 0, module.outputs, module.inputs, module.bits, per_input)
     weights = (module.weight, module.bias) if type(module) is Affine else plain_weights(module)
     if weights is None:

@@ -1,9 +1,10 @@
 """What an engine is given, and what it gives back. The reference is one engine; the package registers the others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
 from torch import Tensor, nn
 from transformers import Cache
 
@@ -38,6 +39,11 @@ class ForwardPass:
     wanted: Tensor | None = None  # [tokens], bool. In the last layer, the others need only their keys and values.
     thresholds: Tensor | None = None  # [units, tokens], added to the settings'. Rows can then differ in budget.
 
+    @property
+    def routed(self) -> Collection[Unit]:
+        """The units in which any token has a router."""
+        return self.settings if self.prompt is None else self.settings | self.prompt.settings
+
     def is_routed(self, unit: Unit) -> bool:
         """Whether any token has a router in this unit."""
         return unit in self.settings or (self.prompt is not None and unit in self.prompt.settings)
@@ -55,6 +61,7 @@ class Result:
         None  # from a unit's decisions, if more than they ask for was computed
     )
     spared: bool = False  # whether the last layer left out the tokens that are not `wanted`
+    keeps: np.ndarray | None = None  # [units, tokens]: in the routed units' rows, the decisions' `keep`, if at hand
 
 
 class Engine(Protocol):

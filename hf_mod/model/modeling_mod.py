@@ -281,12 +281,16 @@ class MoDModel(MoDPreTrainedModel):
                 check_range("position_ids", batch.positions, limit)
         return batch
 
-    def embed(self, batch: Batch, dtype: torch.dtype | None = None, rotary: bool = True) -> Tensor:
+    def embed(
+        self, batch: Batch, dtype: torch.dtype | None = None, rotary: bool = True, vectors: Tensor | None = None
+    ) -> Tensor:
         """The residual stream at the first layer, [tokens, width], in `dtype` or the model's. It sets `batch.rotary`
-        too, unless the caller has no use for that."""
+        too, unless the caller has no use for that. An engine that has looked the tokens up gives their `vectors`."""
         family, backbone = self.family, self.backbone
         dtype = self.backbone_dtype() if dtype is None and self.config.quantization else dtype
-        if batch.embeds is not None:
+        if vectors is not None:
+            x = vectors
+        elif batch.embeds is not None:
             x = batch.flatten(batch.embeds)
         else:  # padding is not looked up: one long chunk beside many decode steps is mostly padding
             assert batch.ids is not None

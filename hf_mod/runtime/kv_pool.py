@@ -111,6 +111,8 @@ class KVPool:
     def slots(self, sequence: Sequence, start: int, end: int) -> np.ndarray:
         """Those of its tokens from `start` to `end`."""
         size = self.block_size
+        if end == start + 1:
+            return np.array([sequence.blocks[start // size] * size + start % size], np.int32)
         blocks = np.array(sequence.blocks[start // size : -(-end // size)], np.int32)
         return (blocks[:, None] * size + np.arange(size, dtype=np.int32)).ravel()[start % size :][: end - start]
 

@@ -60,13 +60,14 @@ class ModelRunner:
         if forward.hold is not None:
             forward.hold.close()
         self._note_shares(chunks, forward, result)
-        for chunk, hidden in zip(chunks, result.hidden.split(counts), strict=True):
+        for chunk, hidden in zip(chunks, _split(result.hidden, counts), strict=True):
             chunk.sequence.engine, chunk.sequence.fallback = engine.name, fallback
             if chunk.sequence.scores_prompt:
                 self._score_prompt(chunk, hidden, engine)
-        hidden = result.hidden[_last_tokens(chunks, 0)]
+        wanted = [chunk.logits for chunk in chunks]
+        hidden = result.hidden if wanted == counts else result.hidden[_last_tokens(chunks, 0)]
         logits = self.model.head(hidden, engine) if len(hidden) else hidden
-        return list(logits.split([chunk.logits for chunk in chunks]))
+        return _split(logits, wanted)
 
     def read(self, sequence: Sequence) -> Tensor | None:
         """The next piece of a prompt's question routing. After the last one, the logits, [1, vocabulary]."""
@@ -134,15 +135,16 @@ class ModelRunner:
 
     def _note_shares(self, chunks: list[Chunk], forward: ForwardPass, result: Result) -> None:
         """They stay with the keys and values, so that a cached prompt realises the budget that a new one would."""
-        units = self.decoder.costs.units
-        shares = np.ones((len(forward.batch.order), len(units)), np.float32)
-        if forward.settings or forward.prompt:
-            decisions = result.decisions()
-            if decisions:
-                keeps = torch.stack([decision.keep for decision in decisions.values()], 1).cpu().numpy()
-                columns = [column for column, unit in enumerate(units) if unit in decisions]
-                shares[:, columns] = keeps.mean(2) if keeps.ndim == 3 else keeps  # of a token's picks of experts
-        self.pool.shares.numpy()[np.concatenate([self.pool.slots(*chunk) for chunk in chunks])] = shares
+        shares, slots = self.pool.shares.numpy(), np.concatenate([self.pool.slots(*chunk) for chunk in chunks])
+        shares[slots] = 1
+        if not (routed := forward.routed):
+            return
+        if result.keeps is not None:
+            keeps = result.keeps[[at for at, unit in enumerate(forward.units) if unit in routed]].T
+        else:
+            keeps = torch.stack([decision.keep for decision in result.decisions().values()], 1).cpu().numpy()
+        columns = [column for column, unit in enumerate(self.decoder.costs.units) if unit in routed]
+        shares[slots[:, None], columns] = keeps.mean(2) if keeps.ndim == 3 else keeps  # of a token's picks of experts
 
     def _score_prompt(self, chunk: Chunk, hidden: Tensor, engine: Engine) -> None:
         sequence, start, end = chunk
@@ -153,6 +155,11 @@ class ModelRunner:
             scored += logprobs_of(
                 logits, sequence.token_ids[first + 1 : last + 1], sequence.params.prompt_logprobs or 0
             )
+
+
+def _split(tensor: Tensor, sizes: list[int]) -> list[Tensor]:
+    """A decode step has pushed PyTorch's code out of the processor's caches, so even a split is worth sparing."""
+    return [tensor] if len(sizes) == 1 else list(tensor.split_with_sizes(sizes))
 
 
 def _last_tokens(chunks: list[Chunk], least: int) -> Tensor:

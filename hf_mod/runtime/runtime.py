@@ -200,9 +200,9 @@ class Runtime:
         sequence, ran = chunk.sequence, chunk.end - chunk.start - len(chunk.sequence.draft)
         if not chunk.logits:  # the prompt goes on
             self._count(sequence, ran)
-        for scores, drafted in zip(logits, [*sequence.draft, None], strict=False):
+        for at, drafted in enumerate([*sequence.draft, None][: chunk.logits]):
             self._count(sequence, ran)
-            long_rope, output, ran = sequence.long_rope, sequence.extend(scores), 1
+            long_rope, output, ran = sequence.long_rope, sequence.extend(logits[at]), 1
             if output.finish_reason is not None:
                 self.scheduler.remove(sequence)
                 if sequence.is_skimmed and self.scheduler.blocks.prefix_caching:

@@ -1,18 +1,20 @@
 """The CPU engine's matmuls in integers, in every variant of the dot product."""
 
 import platform
+from types import SimpleNamespace
 
 import pytest
 import torch
 from llvmlite import binding, ir
 
 from hf_mod.calibration.rounding import rounded
-from hf_mod.engines.cpu import forward, integer_kernels
+from hf_mod.engines.cpu import embedding, forward, integer_kernels
 from hf_mod.engines.cpu.compiler import compiled
 from hf_mod.engines.cpu.kernels import integer_tiles as tiles
 from hf_mod.engines.cpu.kernels.integer_gemm import integer_matmul
 from hf_mod.engines.plan import UnsupportedError, lower_matrix
-from hf_mod.model.quantized_layers import QuantizedLinear
+from hf_mod.model.batch import Batch
+from hf_mod.model.quantized_layers import QuantizedEmbedding, QuantizedLinear
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -59,6 +61,24 @@ def test_many_rows_of_bfloat16_lose_far_less_than_its_rounding(rows, outputs, in
     assert (ours[:3] <= 0.5 * stock[:3]).all()
     assert ours[3].isnan()
     assert ours[4:].norm() < 0.25 * stock[4:].norm()
+
+
+@pytest.mark.parametrize("bits", [4, 5, 6, 8])
+def test_a_decode_steps_vectors_are_the_embeddings_own(bits):
+    weight = torch.randn(37, 150, generator=torch.Generator().manual_seed(0)) + 0.5
+    module = QuantizedEmbedding(SimpleNamespace(weight=weight, scalar_embed_scale=1.5), bits)
+    module.store(rounded(weight, bits)._replace(input_scales=torch.rand(192 if bits == 8 else 160)))
+
+    def look_up(ids):
+        batch = Batch(len(ids), 1, 5, None, None, ids.device)
+        batch.ids = ids[:, None]
+        return embedding.look_up(SimpleNamespace(get_input_embeddings=lambda: module), batch)
+
+    torch.testing.assert_close(look_up(ids := torch.arange(37)), module(ids), atol=1e-6, rtol=1e-6)
+    assert look_up(ids + 1) is None
+    assert look_up(ids - 1) is None
+    module.register_forward_hook(lambda *_: None)
+    assert look_up(ids) is None
 
 
 @pytest.mark.parametrize("bits", [6, 8])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_mod.engines.cpu.compiler import compiled
+from hf_mod.engines.cpu.embedding import look_up
 from hf_mod.engines.cpu.kernels import attention, gemm, records, units
 from hf_mod.engines.cpu.launch import launch
 from hf_mod.engines.cpu.onednn import raise_failure
@@ -41,7 +42,8 @@ class _Pass:
         self.unit_table, x, self.angles = self.tables.units(tuple(forward.units)), forward.stream, None
         if x is None:
             self.angles = self.tables.angles.of_step(decoder, batch)
-            x = decoder.embed(batch, torch.float32, rotary=self.angles is None)
+            vectors = look_up(decoder, batch) if batch.generated and decoder.config.quantization else None
+            x = decoder.embed(batch, torch.float32, self.angles is None, vectors)
         if batch.rotary and self.angles is None and self.tables.angles.kinds:
             self.angles = self.tables.angles.stacked(batch.rotary)
         self.x = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
@@ -189,9 +191,8 @@ class _Pass:
             launch(tables.lead, state.ctypes.data, tables.scratch_floats)
             raise_failure()
         self._commit(table)
-        routed = forward.settings if forward.prompt is None else forward.settings | forward.prompt.settings
-        decisions = partial(_decisions, forward.units, routed, self.scores, self.keeps)
-        return Result(self.x, decisions, spared=forward.wanted is not None)
+        decisions = partial(_decisions, forward.units, forward.routed, self.scores, self.keeps)
+        return Result(self.x, decisions, spared=forward.wanted is not None, keeps=self.keeps)
 
 
 def _decisions(order: list[Unit], routed: Any, scores: np.ndarray, keeps: np.ndarray) -> dict[Unit, Decision]:
