@@ -42,7 +42,7 @@ class Row(NamedTuple):
 
 
 LLAMA_CPP = {"flash_attention": (True, False), "batch": (512, 128)}
-OPENVINO = {"paged_attention": (True, False), "cache": ("u8", "f16"), "activation_group": (32, 0, 64)}
+OPENVINO = {"paged_attention": (True, False), "cache": ("u8", "f16"), "activation_group": (64, 32, 0)}
 # A setting that can speed up decode at prefill's cost gets a worker too, and decode counts for the faster of the two.
 FOR_DECODE = {"llama.cpp": {"flash_attention": False}}
 ROWS = {
