@@ -22,6 +22,7 @@ from hf_mod.model_cards.edits import merge
 from hf_mod.model_cards.inheritance import CARD, LICENCES, Parent, read_card
 from hf_mod.model_cards.picture import PICTURE, capacities, draw
 from hf_mod.terminal.budgets import spelt
+from hf_mod.vllm.coverage import why_not_loaded
 
 METADATA = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["mixture-of-depths", "hf-mod"]}
 
@@ -99,6 +100,7 @@ class Card:
             measurements=[_measurement(step, self.steps) for step in current_steps(self.steps) if step.results],
             check=self._question_check(),
             not_skimmed=self.steps[0].checks.get("not_skimmed") if self.steps else None,
+            in_vllm=not (self.base or why_not_loaded(self.config)),
             commands=commands(self.steps, source),
         )
         return merge(

@@ -143,13 +143,18 @@ def prompts_alone(**routing):
 
 
 def skimming(name="llama", gate=1, engine="auto"):
-    """With question routing for prompts of 160 tokens or more. Its gate passes them all, or for -1 none."""
+    """With question routing for prompts of 160 tokens or more."""
     model = routed(name, prompt_budget="auto", shortest_skim=160, end_of_turn=EOS, budget=1.0, budgets=[1.0])
+    model.set_engine(engine)
+    return with_gate(model, gate)
+
+
+def with_gate(model, gate):
+    """The model, whose gate now passes every prompt, or for -1 none."""
     model.model.question_router.gate.probe.bias.data.fill_(100 * gate)
     model.model.question_router.router.probe.bias.data.fill_(2)
     model.model.question_router.gate.rules.bias.data.fill_(-100)
     model.model.question_router.gate.radius.data.fill_(100)
-    model.set_engine(engine)
     return model
 
 

@@ -1,5 +1,6 @@
 """Tiny checkpoints, vLLM engines for them, and the comparison with hf-mod's PyTorch reference."""
 
+import logging
 from contextlib import ExitStack
 
 import pytest
@@ -24,31 +25,39 @@ def prompt(length, seed=0):
     return tiny.token_ids(1, length, seed)[0].tolist()
 
 
+@torch.no_grad()
+def along(model, ids, answer, **budgets):
+    """The reference's log-probabilities before each of the answer's tokens."""
+    options = {"prompt_length": len(ids), "logits_to_keep": 1, **budgets}
+    steps = [model(torch.tensor([ids]), **options)]
+    for token in answer[:-1]:
+        steps.append(model(torch.tensor([[token]]), cache=steps[-1].cache, **options))
+    return torch.cat([step.logits[0] for step in steps]).log_softmax(-1)
+
+
 class Served:
     def __init__(self, model, folder, **options):
         tiny.save(folder, model)
         options = {"enforce_eager": True, "max_model_len": 512, "max_num_seqs": 8, "block_size": BLOCK} | options
         options |= {"kv_cache_memory_bytes": 2**24, "kernel_config": {"enable_jit_warmup": False}}
-        self.model, self.llm = model, LLM(str(folder), dtype="float32", max_logprobs=-1, **options)
+        self.model, self.llm = model, LLM(str(folder), **{"dtype": "float32", "max_logprobs": -1} | options)
 
-    def generate(self, *requests, new=6, **params):
+    @staticmethod
+    def params(new=6, **params):
+        return SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, logprobs=-1, detokenize=False, **params)
+
+    def generate(self, *requests, **params):
         """Each request is a prompt and its budgets."""
-        params |= {"temperature": 0, "max_tokens": new, "ignore_eos": True, "logprobs": -1, "detokenize": False}
-        prompts = [{"prompt_token_ids": ids} for ids, _ in requests]
-        each = [SamplingParams(extra_args=budgets or None, **params) for _, budgets in requests]
-        return self.llm.generate(prompts, each, use_tqdm=False)
+        each = [self.params(extra_args=budgets or None, **params) for _, budgets in requests]
+        return self.llm.generate([{"prompt_token_ids": ids} for ids, _ in requests], each, use_tqdm=False)
 
-    def error(self, output, **budgets):
+    def error(self, output, steps=slice(None), **budgets):
         """The largest difference from the reference's log-probabilities, along vLLM's answer."""
-        answer, ids = output.outputs[0], output.prompt_token_ids
-        with torch.no_grad():
-            options = {"prompt_length": len(ids), "logits_to_keep": 1, **budgets}
-            steps = [self.model(torch.tensor([ids]), **options)]
-            for token in answer.token_ids[:-1]:
-                steps.append(self.model(torch.tensor([[token]]), cache=steps[-1].cache, **options))
-        ours = torch.cat([step.logits[0] for step in steps]).log_softmax(-1)
+        answer = output.outputs[0]
         theirs = torch.tensor([[step[token].logprob for token in range(tiny.VOCABULARY)] for step in answer.logprobs])
-        return float((ours - theirs).abs().max())
+        return float(
+            (along(self.model, output.prompt_token_ids, answer.token_ids, **budgets) - theirs)[steps].abs().max()
+        )
 
     def check(self, *requests, **options):
         outputs = self.generate(*requests, **options)
@@ -56,6 +65,10 @@ class Served:
         print(f"largest difference: {max(errors):.1e}")
         assert max(errors) < TOLERANCE, errors
         return outputs
+
+    @property
+    def preemptions(self):
+        return sum(each.value for each in self.llm.get_metrics() if each.name == "vllm:num_preemptions")
 
     @property
     def runner(self):
@@ -74,3 +87,9 @@ def serve(tmp_path, monkeypatch):
             return served
 
         yield start
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    return caplog

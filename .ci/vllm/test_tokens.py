@@ -1,10 +1,12 @@
 """The routers for every token and for prompts."""
 
+from collections import Counter
+
 import pytest
 import torch
 from conftest import BLOCK, TOLERANCE, prompt, routed
-from torch.utils.flop_counter import FlopCounterMode
 from vllm.exceptions import VLLMValidationError
+from vllm.model_executor.layers.linear import LinearBase
 
 from tests import tiny
 
@@ -28,7 +30,7 @@ def test_each_family_under_chunked_prefill_with_mixed_budgets(serve, name):
 def test_longrope_keeps_the_short_context_by_default(serve):
     rope = tiny.BACKBONES["phi3-longrope"]["rope_parameters"]
     rope = rope | {name: rope[name] * 4 for name in ("short_factor", "long_factor")}
-    served = serve(routed("phi3-longrope", {"rope_parameters": rope}), max_model_len=None)
+    served = serve(routed("phi3-longrope", {"rope_parameters": rope, "hidden_size": 128}), max_model_len=None)
     assert served.llm.model_config.max_model_len == tiny.SHORT_CONTEXT
     served.check((prompt(10), {}))
 
@@ -37,7 +39,7 @@ def test_longrope_keeps_the_short_context_by_default(serve):
     "routing",
     [
         {"preset": "paper", "keep_kv": True, "capacity": 0.5, "causal": "predictor"},
-        {"units": ["mlp"], "gate": "raw", "budget": 0.8},
+        {"units": ["attention"], "gate": "raw", "budget": 0.8},
         {"units": ["block"], "budget": 0.75, "prompt_budget": 0.6, "prompt_tail": 8},
     ],
     ids=["top-k", "raw gate", "blocks"],
@@ -66,7 +68,7 @@ def test_the_prefix_cache_shares_only_what_is_the_same(serve):
 def test_a_preempted_answer_is_not_taken_for_a_prompt(serve):
     served = serve(routed(), num_gpu_blocks_override=5, max_model_len=128, disable_log_stats=False)
     served.check((prompt(50), {}), (prompt(45, 1), {"budget": 1.0}), new=30)
-    assert any(each.name == "vllm:num_preemptions" and each.value for each in served.llm.get_metrics())
+    assert served.preemptions
 
 
 def test_a_scored_prompt_runs_as_an_answer_does(serve):
@@ -78,20 +80,16 @@ def test_a_scored_prompt_runs_as_an_answer_does(serve):
 
 
 def test_skipped_tokens_skip_their_matmuls(serve):
-    served, ids, flops = serve(routed()), prompt(200), []
-    for budgets in {}, DENSE:
-        with FlopCounterMode(display=False) as counter:
-            served.generate((ids, budgets), new=1)
-        counts = counter.get_flop_counts()["Global"]
-        flops.append(counts[torch.ops.aten.mm] + counts.get(torch.ops.aten.addmm, 0))
+    served, ids, rows = serve(routed()), prompt(200), Counter()
+    for name, module in served.runner.model.named_modules():
+        if isinstance(module, LinearBase):
+            module.register_forward_pre_hook(lambda _, inputs, name=name: rows.update({name: len(inputs[0])}))
+    served.generate((ids, {}), new=1)
     report = served.model(torch.tensor([ids]), prompt_length=200, output_routing=True).routing
-    costs, head = served.model.model.costs, served.model.model.costs.head
-    assert (
-        flops[1]
-        == 200 * sum(costs.projections(unit) for unit in costs.units)
-        + pytest.approx(head, rel=0.3).expected * 320 // 259
-    )
-    assert flops[0] < 0.9 * flops[1], report
+    assert report.decisions.float().mean() < 0.8
+    for unit, ran in zip(served.model.config.routed_units(), report.decisions, strict=True):
+        for name in ("q", "output") if unit.attends else ("mlp_in", "mlp_out"):
+            assert rows[f"model.layers.{unit.layer}.{name}"] == ran.sum()
 
 
 def test_the_pass_that_graphs_capture(serve, monkeypatch):

@@ -1,4 +1,4 @@
-"""The vLLM plugin. vLLM calls `register` in each of its processes, and nothing else imports this package."""
+"""The vLLM plugin. vLLM calls `register` in each of its processes. `coverage` and `budgets` do not need vLLM."""
 
 ARCHITECTURES = "AutoModelForCausalLM", "MoDForCausalLM"  # checkpoints of format 1 name the second
 

@@ -53,6 +53,8 @@ def _noting(preprocess: Callable[..., Any]) -> Callable[..., Any]:
             budgets = Budgets.of(config, params, len(request.prompt_token_ids))
             params.extra_args = {**(params.extra_args or {}), _KEY: budgets}
             request.block_hashes = None  # a front end that hashes knows of no budget
+            if request.resumable and config.prompt_budgets:  # a streamed prompt grows after it has been routed
+                request.cache_salt = request.request_id
         return preprocess(core, request)
 
     return wrapper
@@ -63,10 +65,7 @@ def _keying(extra_keys: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(request: Any, start: int, end: int, start_mm_idx: int) -> tuple[Any, int]:
         keys, next_mm_idx = extra_keys(request, start, end, start_mm_idx)
         budgets = ((request.sampling_params and request.sampling_params.extra_args) or {}).get(_KEY)
-        if not isinstance(budgets, Budgets):
-            return keys, next_mm_idx
-        # A streamed input's prompt grows after its tokens have been routed, so its blocks are its own.
-        key = request.request_id if request.resumable else budgets.block_key(start, end)
+        key = budgets.block_key(start, end) if isinstance(budgets, Budgets) else None
         return keys if key is None else (*(keys or ()), (_KEY, key)), next_mm_idx
 
     return wrapper

@@ -6,7 +6,7 @@ from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.families import Shape
 
-# Their metadata can be built several times in a step. FlashInfer plans into buffers that an earlier pass may still read.
+# Their metadata can be built several times in a step. FlashInfer plans into buffers that a pass may still be reading.
 SKIMMING_BACKENDS = "FLASH_ATTN", "TRITON_ATTN", "CPU_ATTN"
 
 
@@ -19,18 +19,21 @@ def windows(config: MoDConfig, max_model_len: int) -> list[int | None]:
     return [window if window and window < max_model_len else None for window in Shape.of(config.text_config).windows]
 
 
-def check_checkpoint(config: MoDConfig) -> None:
-    config.check()
-    if config.is_quantized:
-        raise MoDError("vLLM cannot load hf-mod's int8 or int4. Serve the checkpoint that it was quantised from.")
-    if config.hold_budget:
-        raise MoDError("""hold_budget does not work in vLLM. Turn it off: --hf-overrides '{"hold_budget": false}'""")
+def why_not_loaded(config: MoDConfig) -> str | None:
+    """What the checkpoint has that the plugin does not cover, if anything."""
     lacks = {
         "a mixture of experts": Shape.of(config.text_config).sparse_layers,
-        "keep_kv=false, as the paper preset has it": not config.keep_kv,
+        "keep_kv=false": not config.keep_kv,
         "random routing": config.random_routing,
+        "hf-mod's int8 or int4": config.is_quantized,
+        "hold_budget": config.hold_budget,
     }
-    if lack := _first(lacks):
+    return _first(lacks)
+
+
+def check_checkpoint(config: MoDConfig) -> None:
+    config.check()
+    if lack := why_not_loaded(config):
         raise MoDError(f"hf-mod's vLLM plugin does not cover {lack}. Use `hf-mod serve` for this checkpoint.")
 
 

@@ -28,7 +28,7 @@ class Shard(NamedTuple):
 
 def materialised(module: nn.Module) -> nn.Module:
     """A module from the meta device, with room for its weights where vLLM is building the model."""
-    return module.to_empty(device=torch.get_default_device())
+    return module.to_empty(device=torch.empty(0).device)
 
 
 class Layer(nn.Module):

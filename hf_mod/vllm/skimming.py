@@ -71,9 +71,9 @@ class Skimmer:
         """Do all that must precede a step. It returns the tokens that are left for the step itself, or None for all."""
         texts = {row: self.texts[name] for row, name in enumerate(batch.req_ids) if name in self.texts}
         if not any(text.unchecked or text.waits or text.reading for text in texts.values()):
-            self.exact[slots] = True
+            self.exact.index_fill_(0, slots, True)
             return None
-        self.exact[slots] = False  # a request can be given a block that this very step is to fill
+        self.exact.index_fill_(0, slots, False)  # a request can be given a block that this very step is to fill
         for row, text in texts.items():
             if text.unchecked:
                 self._complete(PagedText(self.backbone, pages, row, text.ids[: text.unchecked]))

@@ -2,6 +2,7 @@
 
 from vllm import envs
 from vllm.config import CUDAGraphMode, ModelConfig, VllmConfig
+from vllm.config.utils import is_runtime_default
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
 
 from hf_mod.model.configuration_mod import MoDConfig
@@ -33,10 +34,11 @@ class StartUp(VerifyAndUpdateConfig):
         check_settings(vllm_config.model_config.hf_config, vllm_config, envs.VLLM_USE_BREAKABLE_CUDAGRAPH)
         vllm_config.cache_config.sliding_window = None  # each layer is told its own
         compilation = vllm_config.compilation_config
-        if compilation.cudagraph_mode not in (None, CUDAGraphMode.NONE, CUDAGraphMode.FULL_DECODE_ONLY):
+        modes = CUDAGraphMode.NONE, CUDAGraphMode.FULL_DECODE_ONLY
+        if is_runtime_default(compilation.cudagraph_mode):
+            compilation.cudagraph_mode = modes[vllm_config.optimization_level > 0]
+        elif compilation.cudagraph_mode not in modes:
             raise MoDError("The shapes of a routed prompt vary, so cudagraph_mode must be FULL_DECODE_ONLY or NONE.")
-        if compilation.cudagraph_mode is None and vllm_config.optimization_level:
-            compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
 
 
 def _steady_context(config: MoDConfig) -> int | None:

@@ -21,7 +21,7 @@ from hf_mod.vllm.version import logger
 
 
 class Part(NamedTuple):
-    """The `tokens` of a step that question routing leaves to run, attention's context for them, and the step's output."""
+    """The `tokens` of a step that question routing leaves to run, their attention's context, and the output."""
 
     tokens: Tensor
     context: AbstractContextManager[None]
@@ -58,9 +58,10 @@ class RoutingState(DefaultModelState):
             logger.warning('prompt_budget="auto" runs every prompt at full depth, because %s.', reason)
         else:
             logger.info(
-                'prompt_budget="auto" skims look-ups of %d to %d tokens. A higher --max-num-batched-tokens admits longer ones.',
+                'prompt_budget="auto" skims look-ups of %d tokens up to %d, which is %d x --max-num-batched-tokens.',
                 self.config.shortest_skim,
-                min(LONGEST * self.max_num_tokens, self.max_model_len),
+                LONGEST * self.max_num_tokens,
+                LONGEST,
             )
         return reason is None
 

@@ -1,4 +1,4 @@
-"""The plugin uses parts of vLLM that are no public API, so it says when it meets a version that it was not tested with."""
+"""The plugin uses parts of vLLM that are no public API, so it names a version that it was not tested with."""
 
 import logging
 
