@@ -80,7 +80,7 @@ def test_beside_requests_that_route_every_token(serve):
 
 
 def test_in_bfloat16(serve):
-    """Rounding flips some routes, so this only shows that the answer is nearer to the routed model than to the dense."""
+    """Rounding flips some routes, so this only shows an answer nearer to the routed model than to the dense."""
     served = serve(skimming(budget=0.75), dtype="bfloat16", max_num_batched_tokens=112)
     routed_tokens, skimmed = served.generate((prompt(20), {}), (prompt(300, 1), {"budget": 1.0}), new=1)
     assert served.error(routed_tokens) < served.error(routed_tokens, budget=1.0, **DENSE) / 2
