@@ -1,5 +1,6 @@
 """The parts of the vLLM plugin that need no vLLM. `.ci/check-vllm` runs the rest against the real one."""
 
+import sys
 from itertools import combinations, product
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ import tiny
 import torch
 
 from hf_mod import MoDError
-from hf_mod.vllm import version
+from hf_mod.vllm import register
 from hf_mod.vllm.budgets import Budgets
 from hf_mod.vllm.coverage import check_checkpoint
 
@@ -54,7 +55,7 @@ def test_the_paper_preset_is_refused():
         check_checkpoint(tiny.routed(preset="paper").config)
 
 
-def test_a_vllm_that_cannot_be_hooked_into_is_refused(monkeypatch):
-    monkeypatch.setattr(version, "failure", ImportError("no such module"))
-    with pytest.raises(MoDError, match=r"vLLM 0\.99 \(no such module\)"):
-        version.check_version("0.99")
+def test_a_vllm_that_cannot_be_hooked_into_is_named_and_left_alone(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.99"))
+    register()
+    assert "will not load in vLLM 0.99" in caplog.text

@@ -17,6 +17,7 @@ def routed(name="llama", changes=None, **routing):
     """vLLM's attention takes no head that is smaller than 32."""
     sizes = {"hidden_size": 64, "num_attention_heads": 2} if name.startswith("gpt2") else {"head_dim": 32}
     model = tiny.wrap(tiny.dense(name, **sizes | (changes or {})), **routing or BOTH_ROUTERS)
+    model.config.text_config.dtype = torch.float32  # as `convert` writes it
     model.set_engine("torch")
     return model
 

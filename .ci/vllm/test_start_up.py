@@ -14,6 +14,7 @@ import vllm
 from conftest import TOLERANCE, along, prompt, routed
 from safetensors.torch import load_file, save_file
 from vllm import LLM
+from vllm.config import ModelConfig
 
 from hf_mod import MoDForCausalLM
 from tests import tiny
@@ -28,6 +29,8 @@ SAMPLES = Path(tiny.__file__).with_name("checkpoints")
         ("v1/mixtral-no-ops", {}, "mixture of experts"),
         ("v2/llama-int8", {}, "int8 or int4"),
         ("v2/llama-prompts", {"enable_lora": True}, "--enable-lora"),
+        ("v2/llama-prompts", {"offload_group_size": 2}, "offloading of weights"),
+        ("v2/llama-prompts", {"kv_offloading_size": 1}, "KV connector"),
         ("v1/llama-retrofit", {"hf_overrides": {"hold_budget": True}}, "hold_budget"),
         ("v1/llama-retrofit", {"hf_overrides": {"budget": 2.0}}, "budget must be"),
     ],
@@ -35,6 +38,18 @@ SAMPLES = Path(tiny.__file__).with_name("checkpoints")
 def test_what_is_not_covered_is_refused(sample, options, words):
     with pytest.raises(ValueError, match=words):
         LLM(str(SAMPLES / sample), skip_tokenizer_init=True, **options)
+
+
+def test_another_model_with_the_same_architecture_name_is_left_alone(tmp_path):
+    tiny.backbone_config(architectures=["AutoModelForCausalLM"]).save_pretrained(tmp_path)
+    assert ModelConfig(str(tmp_path), skip_tokenizer_init=True).architecture == "TransformersForCausalLM"
+
+
+@pytest.mark.parametrize(("kind", "length"), [("yarn", 4096), ("dynamic", 1024)])
+def test_the_default_context_is_one_that_changes_no_short_answer(tmp_path, kind, length):
+    rope = {"rope_type": kind, "factor": 4.0, "rope_theta": 100.0}
+    tiny.save(tmp_path, routed(changes={"rope_parameters": rope}))
+    assert ModelConfig(str(tmp_path)).max_model_len == length
 
 
 def test_an_untested_version_is_named(serve, log, monkeypatch):

@@ -1,23 +1,19 @@
 """The vLLM plugin. vLLM calls `register` in each of its processes. `coverage` and `budgets` do not need vLLM."""
 
-ARCHITECTURES = "AutoModelForCausalLM", "MoDForCausalLM"  # checkpoints of format 1 name the second
+import logging
+
+TESTED = "0.36.0"  # the plugin uses parts of vLLM that are no public API
+logger = logging.getLogger("vllm.hf_mod")  # under vLLM's own, whose handlers it shares
 
 
 def register() -> None:
-    from vllm import ModelRegistry
+    import vllm
 
-    for architecture in ARCHITECTURES:
-        ModelRegistry.register_model(architecture, "hf_mod.vllm.model:MoDForCausalLM")
     try:
-        from vllm.model_executor.models.config import register_model_config
-
         from hf_mod.vllm import admission, start_up
 
         admission.install()
+        start_up.install()
     except (ImportError, AttributeError) as error:  # vLLM must go on serving other models
-        from hf_mod.vllm import version
-
-        version.failure = error
-        return
-    for architecture in ARCHITECTURES:
-        register_model_config(architecture, start_up.StartUp)
+        message = "hf-mod's checkpoints will not load in vLLM %s (%s). They do in vLLM %s."
+        logger.warning(message, vllm.__version__, error, TESTED)

@@ -16,6 +16,7 @@ from vllm.v1.engine.core import EngineCore
 from hf_mod.model.configuration_mod import MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.vllm.budgets import Budgets
+from hf_mod.vllm.coverage import routes_tokens
 
 _KEY = "hf_mod"  # of a request's `Budgets` in its `extra_args`, and the tag of its blocks' keys
 
@@ -53,7 +54,7 @@ def _noting(preprocess: Callable[..., Any]) -> Callable[..., Any]:
             budgets = Budgets.of(config, params, len(request.prompt_token_ids))
             params.extra_args = {**(params.extra_args or {}), _KEY: budgets}
             request.block_hashes = None  # a front end that hashes knows of no budget
-            if request.resumable and config.prompt_budgets:  # a streamed prompt grows after it has been routed
+            if request.resumable and routes_tokens(config):  # a streamed prompt and its budgets change once hashed
                 request.cache_salt = request.request_id
         return preprocess(core, request)
 

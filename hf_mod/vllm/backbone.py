@@ -45,6 +45,7 @@ class Backbone(nn.Module):
             vllm_config.model_config.max_model_len,
             get_pp_group(),
         )
+        config.text_config.dtype = vllm_config.model_config.dtype  # or the stock norms would have the checkpoint's
         with torch.device("meta"):
             vars(self)["reference"] = reference = MoDModel(config)  # it is no submodule
         family, stock, adapters = reference.family, reference.backbone, reference.layer_adapters()

@@ -38,17 +38,19 @@ def check_checkpoint(config: MoDConfig) -> None:
 
 
 def check_settings(config: MoDConfig, vllm_config: Any, breakable_graphs: bool) -> None:
-    model, parallel = vllm_config.model_config, vllm_config.parallel_config
+    model, parallel, offload = vllm_config.model_config, vllm_config.parallel_config, vllm_config.offload_config
+    has_connector = vllm_config.kv_transfer_config or vllm_config.cache_config.kv_offloading_size is not None
     lacks = {
         "--quantization": model.quantization,
         "--runner pooling": model.runner_type == "pooling",
         "--enable-prompt-embeds": model.enable_prompt_embeds,
         "--enable-lora": vllm_config.lora_config,
+        "offloading of weights": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
         "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
         "micro-batches, as with --enable-dbo": parallel.use_ubatching,
         "VLLM_USE_BREAKABLE_CUDAGRAPH": breakable_graphs,
         # A connector may go by the tokens alone, and would then hand one budget's keys to another.
-        "a KV connector, for a checkpoint that routes tokens": vllm_config.kv_transfer_config and routes_tokens(config),
+        "a KV connector, for a checkpoint that routes tokens": has_connector and routes_tokens(config),
     }
     if lack := _first(lacks):
         raise MoDError(f"hf-mod's vLLM plugin does not cover {lack}.")
@@ -66,7 +68,6 @@ def why_not_skimmed(config: MoDConfig, vllm_config: Any, backend: str) -> str | 
         "vLLM frees the keys that leave a sliding window": any(windows(config, vllm_config.model_config.max_model_len)),
         "vLLM checks its drafts without deepening for them": vllm_config.speculative_config,
         "a KV connector would pass estimates on as if they were exact": vllm_config.kv_transfer_config,
-        "--prefix-match-unit would copy estimates as if they were exact": vllm_config.cache_config.prefix_match_unit,
         f"the attention backend is {backend}, and not FLASH_ATTN or TRITON_ATTN": backend not in SKIMMING_BACKENDS,
     }
     return _first(reasons)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-import vllm
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
@@ -14,13 +13,11 @@ from vllm.sequence import IntermediateTensors
 from hf_mod.vllm import weights
 from hf_mod.vllm.backbone import STREAM, Backbone, Skipping
 from hf_mod.vllm.state import Part, RoutingState
-from hf_mod.vllm.version import check_version
 
 
 class MoDForCausalLM(nn.Module, SupportsPP):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
-        check_version(vllm.__version__)
         self.config = config = vllm_config.model_config.hf_config
         self.model = Backbone(vllm_config=vllm_config, prefix=maybe_prefix(prefix, "model"))
         self.make_empty_intermediate_tensors = make_empty_intermediate_tensors_factory([STREAM], config.hidden_size)

@@ -17,11 +17,12 @@ from vllm.distributed import get_tp_group
 from hf_mod.model.cached_text import CachedText
 from hf_mod.model.question_router import CHUNK
 from hf_mod.model.reading import Reading, may_be_skimmed
+from hf_mod.vllm import logger
 from hf_mod.vllm.backbone import Backbone
 from hf_mod.vllm.paging import PagedText, Pages, Span
-from hf_mod.vllm.version import logger
 
-LONGEST = 4  # times a step's tokens. Such a prompt runs in one step, in memory that vLLM has not set aside.
+LONGEST = 4  # times a step's tokens. Such a prompt runs in one step, and all other requests wait for it.
+BYTES_OF_A_STATE = 16  # for each dimension of each token's: itself, and the router's copies in float32
 
 
 @dataclass
@@ -54,12 +55,25 @@ class _AgreedReading(Reading):
 
 
 class Skimmer:
-    """`exact` says for each slot of the KV cache whether it holds what its block's hash promises."""
+    """It runs before each step.
 
-    def __init__(self, backbone: Backbone, slots: int, step_tokens: int, device: torch.device) -> None:
-        self.backbone, self.config, self.longest = backbone, backbone.reference.config, LONGEST * step_tokens
-        self.exact = torch.ones(slots, dtype=torch.bool, device=device)
+    Attributes:
+        exact: For each slot of the KV cache, whether it holds what its block's hash promises.
+        reserve: vLLM gives its KV cache all the memory that a step does not need. This holds back what a prompt of
+            several steps needs, until the first one comes.
+    """
+
+    def __init__(self, backbone: Backbone, step_tokens: int, max_model_len: int, device: torch.device) -> None:
+        self.backbone, self.config, self.step_tokens = backbone, backbone.reference.config, step_tokens
+        self.longest = min(LONGEST * step_tokens, max_model_len)
+        size = (self.longest > step_tokens) * self.longest * self.config.hidden_size * BYTES_OF_A_STATE
+        self.reserve: Tensor | None = torch.empty(size, dtype=torch.uint8, device=device)
+        self.exact = torch.ones(0, dtype=torch.bool, device=device)
         self.texts: dict[str, Text] = {}
+
+    def start(self, slots: int) -> None:
+        """With a new KV cache."""
+        self.exact = self.exact.new_ones(slots)
 
     def add(self, request: Any, skims: bool) -> None:
         """A request that was preempted during its answer goes on as the dense model."""
@@ -111,6 +125,8 @@ class Skimmer:
 
     def _read(self, text: PagedText) -> Reading | None:
         """None if the prompt has run at full depth. Estimates never replace what another request has made exact."""
+        if len(text.ids) > self.step_tokens:
+            self.reserve = None
         exact = self._exact(text)
         start = int(exact.argmin())
         if exact[start:].any() or not may_be_skimmed(self.config, text.ids, start):

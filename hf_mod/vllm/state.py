@@ -12,12 +12,12 @@ from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
 from hf_mod.model.flops import Unit
 from hf_mod.model.question_pass import why_not_covered
+from hf_mod.vllm import logger
 from hf_mod.vllm.backbone import NO_ROUTER, Backbone, Skipping
 from hf_mod.vllm.budgets import Budgets
 from hf_mod.vllm.coverage import routes_tokens, why_not_skimmed
 from hf_mod.vllm.paging import Pages
 from hf_mod.vllm.skimming import LONGEST, Skimmer
-from hf_mod.vllm.version import logger
 
 
 class Part(NamedTuple):
@@ -42,34 +42,29 @@ class RoutingState(DefaultModelState):
         self.backbone: Backbone = self.model.model
         self.config, units = self.model.config, len(self.backbone.columns)
         self.requests: dict[str, _Request] = {}
-        self.skimmer: Skimmer | None = None
         self.part: tuple[Tensor, AbstractContextManager[None]] | None = None
         self.settings = lru_cache(256)(self._settings)
         # For each request: how many tokens follow the prompt budget, and thresholds for the others and for those.
         self.routed = torch.zeros(self.max_num_reqs, dtype=torch.long, device=self.device)
         self.by_request = torch.full((self.max_num_reqs, 2, units), NO_ROUTER, dtype=torch.float32, device=self.device)
         self.by_token = self.by_request.new_full((self.max_num_tokens, units), NO_ROUTER)  # a graph reads it in place
-        self.skims = self.config.skim_layers is not None and self._announce_skimming()
+        self.skimmer = None if self.config.skim_layers is None else self._skimmer()
 
-    def _announce_skimming(self) -> bool:
+    def _skimmer(self) -> Skimmer | None:
         backend = self.backbone.layers[self.backbone.start_layer].attn.attn_backend.get_name()
         reason = why_not_skimmed(self.config, self.vllm_config, backend)
         if reason := reason or why_not_covered(self.backbone.reference, "torch"):
             logger.warning('prompt_budget="auto" runs every prompt at full depth, because %s.', reason)
-        else:
-            logger.info(
-                'prompt_budget="auto" skims look-ups of %d tokens up to %d, which is %d x --max-num-batched-tokens.',
-                self.config.shortest_skim,
-                LONGEST * self.max_num_tokens,
-                LONGEST,
-            )
-        return reason is None
+            return None
+        skimmer = Skimmer(self.backbone, self.max_num_tokens, self.max_model_len, self.device)
+        message = 'prompt_budget="auto" skims look-ups of %d to %d tokens, at most %d x --max-num-batched-tokens.'
+        logger.info(message, self.config.shortest_skim, skimmer.longest, LONGEST)
+        return skimmer
 
     def initialize_kv_cache(self, kv_cache_config: Any, block_tables: Any) -> None:
         self.block_size = block_tables.block_sizes[0]
-        if self.skims:
-            slots = kv_cache_config.num_blocks * self.block_size
-            self.skimmer = Skimmer(self.backbone, slots, self.max_num_tokens, self.device)
+        if self.skimmer is not None:
+            self.skimmer.start(kv_cache_config.num_blocks * self.block_size)
 
     def _settings(self, budget: float | None, prompt: bool) -> tuple[frozenset[Unit], Tensor]:
         """The units that are routed at this budget, and all units' thresholds."""
