@@ -35,13 +35,17 @@ LLAMA_3_8B = {
 
 
 @torch.no_grad()
-def build() -> tuple[Any, Any]:
-    """The stock model and the routed one, in bfloat16 on the GPU. They share their weights."""
+def build(shape: dict[str, Any], device: str, dtype: torch.dtype) -> tuple[Any, Any]:
+    """The stock model and the routed one, which share their weights. Its gate passes every prompt as a look-up."""
     torch.manual_seed(0)
     tables = {"budgets": [BUDGET, 1.0], "prompt_budgets": [PROMPT_BUDGET, 1.0]}
-    config = MoDConfig(text_config=LlamaConfig(**LLAMA_3_8B), budget=1.0, **tables)
-    with torch.device("cuda"):
-        model = MoDForCausalLM._from_config(config, dtype=torch.bfloat16).eval()
+    config = MoDConfig(text_config=LlamaConfig(**shape), budget=1.0, prompt_budget="auto", **tables)
+    with torch.device(device):
+        model = MoDForCausalLM._from_config(config, dtype=dtype).eval()
+    model.set_prompt_budget(None)
+    own = model.model.question_router
+    for weight in own.gate.radius, own.gate.probe.bias, own.router.probe.bias:
+        weight.fill_(1e4)
     # With the default scales all tokens drift towards one vector, and a text's routes would hardly vary.
     model.get_input_embeddings().weight.normal_()
     for name, weight in model.named_parameters():

@@ -33,7 +33,6 @@ from hf_mod.finetune.student import Student
 from hf_mod.model.configuration_mod import AUTO, MoDConfig
 from hf_mod.model.errors import MoDError
 from hf_mod.model.modeling_mod import MoDForCausalLM
-from hf_mod.model.question_pass import is_cuda
 from hf_mod.terminal.progress import note
 
 FOR_BUDGETS = (
@@ -83,7 +82,7 @@ class QuestionRun(Run):
         model, teacher, self.settings = preparing.load_models(self.model, self.config, None, settings, processes)
         for name in "budget", "prompt_budget", "deepened_share":
             setattr(model.config, name, getattr(self.config, name))
-        engine_check.use(self._engine(model), model, teacher, replace(self.settings, data=None))
+        engine_check.use(self.engine, model, teacher, replace(self.settings, data=None))
         write = partial(write_passages, model, tokenizer, self.data, settings, count)
         passages = saved["passages"] if saved else processes.from_main(write)  # another device would write others
         documents = Documents(tokenizer, self.config, self.data, passages, settings)
@@ -99,12 +98,6 @@ class QuestionRun(Run):
         best = BestCheckpoint(loop, self.folder, QuestionJudge(before, unchecked=shut or self.new_share))
         self._begin(loop, best, as_found=not (saved and shut))
         return loop, best
-
-    def _engine(self, model: MoDForCausalLM) -> str:
-        if not is_cuda(model.model, self.engine):
-            return self.engine
-        engine_check.insist_on_reference(self.engine, "question routing")
-        return "torch"
 
     def _fit(self, model: MoDForCausalLM, documents: Documents, processes: Processes) -> None:
         """The main process does it for all."""

@@ -153,7 +153,7 @@ def bench(
 
 
 def _skimming(model: MoDForCausalLM, runs: list[dict[str, Any]]) -> dict[str, int] | None:
-    reason = why_not_covered(model.model, runs[0]["trace"].engine)
+    reason = why_not_covered(model.model)
     unread = f"not skimmed, because {reason}" if reason else TOO_SHORT
     return tally(
         unread if not prompt.any() else FELL_BACK if report.decisions[:, row].all() else SKIMMED

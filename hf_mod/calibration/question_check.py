@@ -15,7 +15,6 @@ from hf_mod.evaluation.marking import is_right
 from hf_mod.model.configuration_mod import AUTO, MoDConfig, PromptBudget
 from hf_mod.model.longrope import original_context
 from hf_mod.model.modeling_mod import MoDForCausalLM, MoDModel
-from hf_mod.model.question_pass import is_cuda
 from hf_mod.model.reading import OPENING, first_turn
 from hf_mod.runtime.realised import realised_budgets
 from hf_mod.runtime.runtime import Runtime
@@ -66,8 +65,6 @@ def fit_question_routing(
     With `may_give_up`, a model that cannot be checked is not fitted at all, and only "unsafe" is returned.
     """
     decoder, rng, length = model.model, Random(seed), document_length(model.config, length)
-    if is_cuda(decoder, decoder.engine):
-        model.set_engine("torch")
     passages, count = filler(model, tokenizer, text, mix, rng), max(4, tokens // length)
     held = max(1, len(passages) // 4)
     fitted = Library(tokenizer, passages[held:] or passages, length, 0, rng)

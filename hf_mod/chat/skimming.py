@@ -20,7 +20,7 @@ def outcome(answer: Sequence) -> str | None:
         return FELL_BACK if answer.reading.refusal else SKIMMED
     if routing.budget != 1:
         return "not skimmed below budget 1.0"
-    if reason := why_not_covered(decoder, decoder.engine):
+    if reason := why_not_covered(decoder):
         return f"not skimmed, because {reason}"
     prompt = answer.token_ids[: answer.prompt_length]
     if len(prompt) >= decoder.config.shortest_skim and not may_be_skimmed(decoder.config, prompt):

@@ -8,6 +8,11 @@ from torch import Tensor
 from .errors import MoDError
 
 
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """From the host to a GPU, the copy does not wait for the work that is queued there."""
+    return values.to(device, non_blocking=device.type == "cuda")
+
+
 class Batch:
     """Where each real token of a forward pass stands.
 
@@ -31,10 +36,10 @@ class Batch:
         self.padded = mask is not None and not bool(mask.all())
         self.cells: Tensor | None = None  # where the real tokens are in [rows * length]; None if all are
         if mask is not None and self.padded:
-            real = mask.to(device, torch.bool)
+            real, new = to_device(mask.bool(), device), mask[:, past:]
             self.column_order = torch.where(real, real.cumsum(1) - 1, -1)  # [rows, past + length], -1 for padding
-            if not bool(real[:, past:].all()):
-                self.cells = real[:, past:].flatten().nonzero()[:, 0]
+            if not bool(new.all()):  # the runtime's mask is on the host, so nothing is read from its device
+                self.cells = to_device(new.flatten().nonzero()[:, 0], device)
         else:
             self.column_order = torch.arange(past + length, device=device).expand(rows, -1)
         self.order = self.flatten(self.column_order[:, past:])
@@ -53,6 +58,15 @@ class Batch:
         self.token_types: Tensor | None = None
         # From `MoDModel.embed`, by layer type: cosines and sines, [tokens, 1, dim], the sines' first half negated.
         self.rotary: dict[str | None, tuple[Tensor, Tensor]] = {}
+
+    @staticmethod
+    def of_columns(columns: Tensor) -> "Batch":
+        """The tokens at these rising columns of one text, at their true positions. All the others are cached."""
+        start, end = int(columns[0]), int(columns[-1]) + 1
+        batch = Batch(1, end - start, start, None, None, columns.device)
+        if len(columns) < batch.length:
+            batch.cells, batch.order, batch.positions, batch.first = columns - start, columns, columns, columns == 0
+        return batch
 
     @property
     def tokens(self) -> "Tokens":

@@ -26,11 +26,9 @@ class CachedText:
 
     def embed(self, columns: Tensor, apart: bool = False) -> tuple[Batch, Tensor]:
         """A batch of the tokens at these rising columns, at their true positions, and their embeddings."""
-        start, end = int(columns[0]), int(columns[-1]) + 1
-        batch = Batch(1, end - start, start, None, None, columns.device)
+        batch = Batch.of_columns(columns)
+        start, end = batch.past, batch.past + batch.length
         batch.ids = torch.tensor([self.ids[start:end]], device=columns.device)
-        if len(columns) < batch.length:
-            batch.cells, batch.order, batch.positions, batch.first = columns - start, columns, columns, columns == 0
         for layer in () if apart else self.cache.layers:
             layer.point_at(self.slots[None, :end], start)
         engine = choose(self.engine, self.decoder, ForwardPass(batch, [], {}, None if apart else self.cache))
@@ -57,6 +55,8 @@ class CachedText:
         """Give these tokens estimated keys and values in `layers`, from their `states` after the skim."""
         batch, skimmed = self.embed(columns)[0], self.decoder.config.skim_layers
         z = self.layers[0].normalise(states)
+        if z.is_cuda:  # its tensor cores take half precision only
+            z = z.to(self.decoder.backbone_dtype())
         for index in layers:
             keys, values = self.decoder.question_router.estimator(z, index - skimmed)
             if (layer := self.layers[index]).rotates:

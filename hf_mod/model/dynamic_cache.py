@@ -113,7 +113,7 @@ class ContiguousLayer(DynamicLayer, KVLayer):
     def read(self, batch: Batch, rows: Tensor | None) -> Keys:
         return Keys(self.keys, self.values, batch.column_order, rows)
 
-    def reserve(self, batch: Batch, shape: Shape, dtype: torch.dtype, by_column: bool = False, ahead: int = 0) -> Slots:
+    def reserve(self, batch: Batch, shape: Shape, dtype: torch.dtype, ahead: int = 0) -> Slots:
         self._check_length(batch)
         size = batch.rows, shape.kv_heads, batch.length, stored_size(shape.head_dim, dtype)
         buffers = self._grow(size, dtype, batch.device, ahead)
@@ -235,8 +235,7 @@ class RaggedLayer(ContiguousLayer):
         index = entries.clamp(min=0)
         return Keys(self.keys[0][:, index].transpose(0, 1), self.values[0][:, index].transpose(0, 1), order)
 
-    def reserve(self, batch: Batch, shape: Shape, dtype: torch.dtype, by_column: bool = False, ahead: int = 0) -> Slots:
-        assert not by_column
+    def reserve(self, batch: Batch, shape: Shape, dtype: torch.dtype, ahead: int = 0) -> Slots:
         self._check_length(batch)
         entries = torch.full((batch.rows, batch.past + batch.length), -1, dtype=torch.int32, device=batch.device)
         if self.entries is not None and batch.past:

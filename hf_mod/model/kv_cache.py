@@ -49,8 +49,8 @@ class KVLayer(ABC):
         """All that these rows hold, or every row for None. Unless the layer `drops_tokens`, a key is at its column."""
 
     @abstractmethod
-    def reserve(self, batch: Batch, shape: Shape, dtype: torch.dtype, by_column: bool = False, ahead: int = 0) -> Slots:
-        """`by_column` is for kernels that follow no `entries`. Buffers that must grow get `ahead` more slots."""
+    def reserve(self, batch: Batch, shape: Shape, dtype: torch.dtype, ahead: int = 0) -> Slots:
+        """Buffers that must grow get `ahead` more slots."""
 
     @abstractmethod
     def commit(self, batch: Batch, slots: Slots) -> None:

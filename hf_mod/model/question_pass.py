@@ -14,7 +14,7 @@ from .cached_text import CachedText
 from .decoder import Decoder
 from .dynamic_cache import Skim
 from .engine import Engine, ForwardPass
-from .engine_registry import candidate, choose
+from .engine_registry import choose
 from .longrope import original_context
 from .outputs import MoDModelOutput
 from .passes import run_pass
@@ -26,19 +26,13 @@ from .slot_table import TableLayer
 from .trace import Pass, Trace
 
 
-def why_not_covered(decoder: Decoder, engine: str) -> str | None:
-    """Why no prompt of this model is skimmed on this engine."""
+def why_not_covered(decoder: Decoder) -> str | None:
+    """Why no prompt of this model is skimmed."""
     if original_context(decoder.config) is not None:
         return "LongRoPE's angles change with the text's length"
     if not decoder.question_router.gate.radius:
         return "its gate is shut: it could not be skimmed safely, or its backbone has changed since"
-    return "the CUDA engine does not skim" if is_cuda(decoder, engine) else None
-
-
-def is_cuda(decoder: Decoder, engine: str) -> bool:
-    """Whether this name may come to the CUDA engine."""
-    own = candidate(engine, decoder.question_router.gate.radius.device)
-    return own is not None and own.name == "cuda"
+    return None
 
 
 def question_pass(
@@ -55,7 +49,7 @@ def question_pass(
     if skim is not None and skim.follows and batch.length == 1 and not forward.settings and batch.embeds is None:
         return _decode_step(decoder, forward, skim, name, options)
     whole = prompt_length is not None and _is_whole_prompt(batch, prompt_length)
-    reason = _why_dense(forward, skim, whole, last_only) or why_not_covered(decoder, name)
+    reason = _why_dense(forward, skim, whole, last_only) or why_not_covered(decoder)
     if reason is None:
         return _prompt(decoder, forward, skim, name, options)
     if prompt_length is not None:
@@ -129,6 +123,7 @@ def _prompt(
         if not (may_skim := may_be_skimmed(decoder.config, text.ids, start)):
             warn_dense(decoder, reading.length - start, "its system prompt or first turn is long")
         list(reading.read(text, may_skim))
+        engine, fallback = text.ran_on or (engine, fallback)
     cache.layers[0].skim = skim if any(reading.is_open for reading in skim.readings) else None
     report = partial(_prompt_report, decoder, batch, list(map(copy.copy, skim.readings)), engine.name)
     if (trace := options.get("trace")) is not None:

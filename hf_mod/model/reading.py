@@ -22,6 +22,11 @@ AHEAD = 3  # tokens after such a place, which are deepened with it
 PIECE = 512  # tokens at full depth, or as much work, between two chances for other requests to run
 
 
+def _piece(text: CachedText) -> int:
+    """A GPU would finish a CPU's piece sooner than the host can launch it."""
+    return 4 * PIECE if text.slots.is_cuda else PIECE
+
+
 def first_turn(config: MoDConfig, prompt: Sequence[int]) -> int:
     """The length of a chat's first turn, if another follows. That is usually a system prompt."""
     return prompt.index(config.end_of_turn) + 1 if prompt.count(config.end_of_turn) > 1 else 0
@@ -93,7 +98,7 @@ class Reading:
     def read(self, text: CachedText, may_skim: bool = True) -> Iterator[None]:
         """Bring the prompt to where its answer can start. It yields between pieces of the work."""
         if not (may_skim and self.tail > self.first):
-            for columns in text.span(self.start, self.length).split(PIECE):
+            for columns in text.span(self.start, self.length).split(_piece(text)):
                 self.hidden = self._run(text, columns, range(self.upper.stop), wanted=1)[-1:]
             self.exact = self.length
             return
@@ -102,7 +107,7 @@ class Reading:
         if not self.refusal:
             self.refusal = self._why_unsafe(scouted := self.scout(text, self.first))
         if self.refusal:
-            for columns in text.span(self.first, self.length).split(PIECE):
+            for columns in text.span(self.first, self.length).split(_piece(text)):
                 yield
                 self._deepen(text, columns)
                 self.exact = int(columns[-1]) + 1
@@ -114,14 +119,14 @@ class Reading:
         chosen = self.route(self.decoder.question_router.router(*self.router_inputs(text, scouted)))
         self.flops[self.first : self.tail] += 2 * scouted.numel()
         columns = torch.cat([self._take(text, chosen), text.span(self.tail, self.length)])
-        for piece in columns.tensor_split(math.ceil(len(columns) / PIECE)):
+        for piece in columns.tensor_split(math.ceil(len(columns) / _piece(text))):
             yield
             self._deepen(text, piece)
 
     def skim(self, text: CachedText, known: int) -> Iterator[None]:
         """The lower layers for the tokens from `known` on, and the upper ones for those before `first`."""
         states = [self.states[: known - self.start]] if known > self.start else []
-        for columns in text.span(known, self.length).split(PIECE * (self.upper.stop // self.lower.stop)):
+        for columns in text.span(known, self.length).split(_piece(text) * (self.upper.stop // self.lower.stop)):
             states.append(self._run(text, columns, self.lower))
             yield
         self.states = torch.cat(states)

@@ -17,12 +17,9 @@ class TableLayer(KVLayer):
     def __init__(self, keys: Tensor, values: Tensor) -> None:
         self.keys, self.values, self.kv_dtype = keys, values, keys.dtype
 
-    def point_at(self, table: Tensor, past: int, in_order: bool = False) -> None:
-        """For the next pass. `table`, [rows, columns], has the slots of its cached and new tokens, and -1 for padding.
-
-        It is `in_order` if it has one row, whose slots are its columns.
-        """
-        self.table, self.entries, self.in_order = table, table, in_order
+    def point_at(self, table: Tensor, past: int) -> None:
+        """For the next pass. `table`, [rows, columns], has its cached and new tokens' slots, and -1 for padding."""
+        self.table = self.entries = table
 
     def write(self, keys: Tensor, values: Tensor, tokens: Tokens) -> None:
         slots = tokens.take(self._new(tokens.batch))
@@ -33,19 +30,12 @@ class TableLayer(KVLayer):
         entries, order = (each if rows is None else each[rows] for each in (self.entries, batch.column_order))
         return Keys(*self._gather(entries), order.masked_fill(entries < 0, -1))
 
-    def reserve(self, batch: Batch, shape: Shape, dtype: torch.dtype, by_column: bool = False, ahead: int = 0) -> Slots:
-        if not by_column:
-            assert dtype == self.keys.dtype
-            return Slots(self.keys, self.values, self.entries)
-        if self.in_order and dtype == self.keys.dtype:
-            return Slots(self.keys, self.values)
-        keys, values = (cast(each, dtype).contiguous() for each in self._gather(self.entries))
-        return Slots(keys, values)
+    def reserve(self, batch: Batch, shape: Shape, dtype: torch.dtype, ahead: int = 0) -> Slots:
+        assert dtype == self.keys.dtype
+        return Slots(self.keys, self.values, self.entries)
 
     def commit(self, batch: Batch, slots: Slots) -> None:
-        if slots.keys is not self.keys:  # the kernels have filled a copy
-            keys, values = (batch.flatten(each[:, :, batch.past :].transpose(1, 2)) for each in slots[:2])
-            self.write(keys, values, batch.tokens)
+        """Whoever owns the buffers counts the tokens."""
 
     def _new(self, batch: Batch) -> Tensor:
         """[tokens]: the slots of the pass's own tokens."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from hf_mod.model.batch import Batch, Tokens
+from hf_mod.model.batch import Batch, Tokens, to_device
 from hf_mod.model.errors import MoDError
 from hf_mod.model.families import Shape
 from hf_mod.model.kv_cache import Slots
@@ -36,8 +36,8 @@ class PagedLayer(TableLayer):
             grown = _grown(self.keys, 2, slots), _grown(self.values, 2, slots), _grown(self.kept, 0, slots)
             self.keys, self.values, self.kept = grown
 
-    def point_at(self, table: Tensor, past: int, in_order: bool = False) -> None:
-        super().point_at(table, past, in_order)
+    def point_at(self, table: Tensor, past: int) -> None:
+        super().point_at(table, past)
         if self.drops_tokens:
             self.entries = table.clone()
             self.entries[:, :past].masked_fill_(~self.kept[table[:, :past]], -1)
@@ -118,10 +118,9 @@ class KVPool:
 
     def point_at(self, table: np.ndarray, past: int) -> None:
         """Prepare the layers for a pass over the tokens with these slots, [rows, columns]."""
-        in_order = len(table) == 1 and np.array_equal(table[0], np.arange(table.shape[1]))
-        on_device = torch.from_numpy(table).to(self.device)
+        on_device = to_device(torch.from_numpy(table), self.device)
         for layer in self.layers:
-            layer.point_at(on_device, past, in_order)
+            layer.point_at(on_device, past)
 
     def account(self, sequence: Sequence, end: int) -> None:
         """Give a sequence the shares of its tokens up to `end`. One that starts again counts each token once."""

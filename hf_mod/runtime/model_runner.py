@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_mod.model.batch import Batch
+from hf_mod.model.batch import Batch, to_device
 from hf_mod.model.budget_controller import BudgetController
 from hf_mod.model.budgets import ALL_PASS, Setting
 from hf_mod.model.cached_text import CachedText
@@ -32,11 +32,10 @@ class ModelRunner:
         self.model, self.decoder, self.pool = model, model.model, pool
         config = model.config
         # A threshold that lets every token through stands for budget 1.0 only where no gate scales the update.
-        ungated = config.gate == "none" and config.units != ["experts"]
-        self._mixes_budgets = ungated and pool.device.type == "cpu" and self.decoder.engine != "cuda"
+        self._mixes_budgets = config.gate == "none" and config.units != ["experts"]
 
     def group(self, chunks: list[Chunk]) -> list[list[Chunk]]:
-        """The chunks that can share a pass. On a CPU that is usually all of them, whatever their budgets."""
+        """The chunks that can share a pass. That is usually all of them, whatever their budgets."""
         groups: dict[Any, list[Chunk]] = defaultdict(list)
         for chunk in chunks:
             routing = chunk.sequence.routing
@@ -52,7 +51,7 @@ class ModelRunner:
                 sequence.reading.deepen_on_demand(self._text(sequence), demanded)
         forward, counts = self._prepare(chunks), [end - start for _, start, end in chunks]
         engine, fallback = choose(self.decoder.engine, self.decoder, forward)
-        if engine.name != "cpu" and len(chunks) > 1 and max(counts) > 1:  # it would pad each row to the longest
+        if engine is REFERENCE and len(chunks) > 1 and max(counts) > 1:  # it would pad each row to the longest
             at = counts.index(max(counts))
             parts = chunks[:at], chunks[at : at + 1], chunks[at + 1 :]
             return [logits for part in parts if part for logits in self.run(part)]
@@ -102,7 +101,7 @@ class ModelRunner:
         self.pool.point_at(table, past)
         device, mask = self.pool.device, torch.from_numpy(table >= 0) if len(chunks) > 1 else None
         batch, first = Batch(len(chunks), length, past, mask, None, device), chunks[0].sequence
-        batch.ids = torch.from_numpy(ids).to(device)
+        batch.ids = to_device(torch.from_numpy(ids), device)
         batch.generated = all(start >= sequence.prompt_length for sequence, start, _ in chunks)
         batch.rope_length = len(first.token_ids) if first.long_rope else None
         return batch
@@ -114,14 +113,15 @@ class ModelRunner:
         mixed = len({(each.key, each.prompt_key) for each in routings}) > 1
         settings = {unit: UNCUT for each in routings for unit in each.settings} if mixed else first.settings
         own = {unit: UNCUT for each in routings for unit in each.prompt_settings} if mixed else first.prompt_settings
-        prompt = Prompt(torch.from_numpy(in_prompt).to(batch.device), own, 1.0) if in_prompt.any() else None
+        prompt = Prompt(to_device(torch.from_numpy(in_prompt), batch.device), own, 1.0) if in_prompt.any() else None
         units = self.decoder.units(settings if prompt is None else settings | own)
         forward = ForwardPass(batch, units, settings, self.pool.cache, first.budget, prompt=prompt)
         if mixed and (settings or prompt):
             columns = {unit: column for column, unit in enumerate(self.decoder.costs.units)}
             table = np.pad([each.thresholds for each in routings], [(0, 0), (0, 0), (0, 1)], constant_values=ALL_PASS)
             table = table[..., [columns.get(unit, -1) for unit in units]]
-            forward.thresholds = torch.from_numpy(table[np.repeat(range(len(chunks)), counts), in_prompt * 1].T)
+            table = table[np.repeat(range(len(chunks)), counts), in_prompt * 1]
+            forward.thresholds = to_device(torch.from_numpy(table), batch.device).T
         if first.held_budget is not None:
             exempt = None if prompt is None else prompt.tokens
             forward.hold = BudgetController(

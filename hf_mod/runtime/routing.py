@@ -47,7 +47,7 @@ class Routing:
         own = prompt_budget_of(config, self.budget, prompt_budget)
         self.prompt_budget = None if scored else own
         asks = not scored and skims(config, self.budget, prompt_budget)
-        self.skims = asks and why_not_covered(decoder, decoder.engine) is None
+        self.skims = asks and why_not_covered(decoder) is None
         self.decoder, self.prompt_length = decoder, prompt_length
         self.routed = 0 if self.prompt_budget is None else max(0, prompt_length - config.prompt_tail)
         self.settings = decoder.settings(self.budget)

@@ -246,7 +246,18 @@ class Runtime:
     def warm_up(self) -> None:
         """Compile and load all that a request needs, before the loop's thread starts."""
         prompt = [0] * min(2, self.max_tokens - 1)
-        self.complete(self.sequence(prompt, SamplingParams(min(2, self.max_tokens - len(prompt)), ignore_eos=True)))
+
+        def request(steps: int) -> Sequence:
+            params = SamplingParams(min(1 + steps, self.max_tokens - len(prompt)), ignore_eos=True)
+            (sequence := self.sequence(prompt, params)).drafter = None
+            return sequence
+
+        if self.complete(request(1)).engine == "cuda":  # each step halves the batch, and so captures another graph
+            rows = self.scheduler.max_sequences
+            first, *others = (request(1 + (rows - 1).bit_length() - row.bit_length()) for row in range(rows))
+            for sequence in others:
+                self.submit(sequence)
+            self.complete(first)
         self.forget()
 
     @property

@@ -111,7 +111,7 @@ class Sequence(Completion):
 
         They stop before a token that would have more of a skimmed prompt deepened than this step does anyway.
         """
-        if self.drafter is None or self.engine != "cpu":  # no other engine mixes rows' lengths
+        if self.drafter is None or self.engine not in ("cpu", "cuda"):  # the reference pads each row to the longest
             return []
         end, switch = self.prompt_length + self.max_tokens - 1, self.routing.rope_switch
         end = end if switch is None or self.long_rope else min(end, switch)

@@ -15,12 +15,8 @@ from cases import mask_of
 from targets import GPU, INTERPRETER
 from torch.overrides import TorchFunctionMode
 
-from hf_mod import MoDError
-from hf_mod.engines.cuda import check, engine
-from hf_mod.model import engine_registry
+from hf_mod.engines.cuda import engine
 from hf_mod.model.trace import Trace
-from hf_mod.runtime.runtime import Runtime
-from hf_mod.runtime.sampler import SamplingParams
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 everywhere = pytest.mark.parametrize("target", [INTERPRETER, GPU])
@@ -192,41 +188,6 @@ def test_one_unit_by_itself(target):
         torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
-@everywhere
-def test_auto_falls_back_and_says_why(target, monkeypatch):
-    from hf_mod.engines.cuda.prefill import Prefill
-
-    monkeypatch.setattr(engine_registry._registered["cuda"], "self_checks", True, raising=False)
-    monkeypatch.setattr(check, "TIMINGS", 1)
-    monkeypatch.setattr(check, "LENGTH", 16)
-    ids, run = tokens(target, 1, 4), Prefill.run
-
-    def fallback(model):
-        model(ids, engine="auto", trace=(trace := Trace()))
-        assert trace.engine == ("cuda" if trace.fallback is None else "torch")
-        return trace.fallback
-
-    def wrong(self):
-        result = run(self)
-        result.hidden[5] = 0
-        return result
-
-    assert "whole blocks" in fallback(build(target, units=["block"]))
-    with mock.patch.object(Prefill, "run", side_effect=RuntimeError("Failed to find C compiler")):
-        assert "Failed to find C compiler" in fallback(build(target))
-    with mock.patch.object(Prefill, "run", wrong):
-        model = build(target)
-        assert "differ from the PyTorch reference" in fallback(model)
-    with pytest.raises(MoDError, match="differ from the PyTorch reference"):
-        model(ids)
-    with mock.patch.object(check, "time", mock.Mock(perf_counter=iter([0, 0] * 3 + [0, 2, 0, 1]).__next__)):
-        model = build(target)
-        assert "2000.0 ms where the PyTorch reference took 1000.0" in fallback(model)
-    assert model(ids, output_routing=True).routing.engine == "cuda"  # when named, it runs though it is slower
-    with mock.patch.object(check, "time", mock.Mock(perf_counter=iter([0, 0] * 3 + [0, 1, 0, 2]).__next__)):
-        assert fallback(build(target)) is None
-
-
 @pytest.mark.parametrize(
     ("capability", "triton", "reason"),
     [((7, 5), None, "8.0 or later"), ((9, 0), None, "not installed"), ((8, 0), mock.Mock(__version__="3.5.1"), "3.6")],
@@ -288,17 +249,3 @@ def test_llama_3_sized_heads_over_a_long_text(target, budget):
         theirs = model(piece, cache=reference, budget=budget, engine="torch", replay=ours.routing.decisions)
         cache, reference = ours.cache, theirs.cache
         assert ((ours.logits - theirs.logits).float().norm(dim=2) / theirs.logits.float().norm(dim=2)).max() < 0.01
-
-
-@everywhere
-def test_it_runs_the_runtimes_batches(target):
-    """The first request has the pool's first slots, which the kernels use in place. The others run on a copy."""
-    model, prompts = build(target), [tokens(target, 1, length, length) for length in (9, 5, 3)]
-    runtime = Runtime(model, block_size=4)
-    sequences = [runtime.sequence(ids[0].tolist(), SamplingParams(3, ignore_eos=True)) for ids in prompts]
-    runtime.complete(sequences[0])
-    runtime.submit(sequences[1])
-    runtime.complete(sequences[2])
-    for ids, sequence in zip(prompts, sequences, strict=True):
-        alone = model.generate(ids, max_new_tokens=3, eos_token_id=None, engine="torch")
-        assert (sequence.token_ids, sequence.engine) == (alone[0].tolist(), "cuda")

@@ -1,22 +1,26 @@
 """The engine's self-check against the PyTorch reference, on the user's own model and device."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from hf_mod.engines.cuda.check_passes import Piece, passes, scripts
+from hf_mod.engines.cuda.pass_kind import PassKind
+from hf_mod.engines.plan import Plan
 from hf_mod.model.decoder import Decoder
-from hf_mod.model.dynamic_cache import prepare_cache
 from hf_mod.model.engine import ForwardPass, Result
 from hf_mod.model.engine_registry import REFERENCE
-from hf_mod.model.flops import Unit
 
-# Of the last hidden states and of the scores, relative to their size.
-TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
-LENGTH = 200  # tokens in a row of a check: more than a tile of queries or keys, and no multiple of one
-TIMINGS = 3
+# Of hidden states, keys, values and scores, relative to their size. One token may be off by `OUTLIER` times as much.
+TOLERANCE, OUTLIER = {torch.float32: 2e-3, torch.float16: 0.03, torch.bfloat16: 0.15}, 4
+ATTENTION_TOLERANCE = {torch.float32: 5e-3, torch.float16: 0.01, torch.bfloat16: 0.03}
+CLEAR = 0.01  # a margin that is nearer to its threshold may be rounded to either side
+TIMINGS = 2
 
 Run = Callable[[ForwardPass], Result]
 
@@ -27,61 +31,77 @@ class Verdict(NamedTuple):
 
 
 class SelfCheck:
-    """A pass over random tokens that is routed as `like` is: a prefill, or a decode `step` after one."""
+    """For passes of this `kind`, which `run` takes. They are routed as `like` is."""
 
-    def __init__(self, decoder: Decoder, like: ForwardPass, rows: int, step: bool) -> None:
-        config, draw = decoder.config, torch.Generator().manual_seed(0)
-        length = min(max(8, LENGTH // rows) if step else LENGTH, config.max_position_embeddings)
-        ids = torch.randint(config.vocab_size, (rows, length), generator=draw, device="cpu").to(like.batch.order.device)
-        self.decoder, self.like, self.ids = decoder, like, ids
-        self.cache = prepare_cache(config, None) if step else None
-        if step:
-            REFERENCE.run(decoder, ForwardPass(decoder.batch(ids[:, :-1]), decoder.units({}), {}, self.cache))
-            self.ids = ids[:, -1:]
+    def __init__(self, decoder: Decoder, plan: Plan, kind: PassKind, like: ForwardPass, run: Run) -> None:
+        self.decoder, self.plan, self.kind, self.like = decoder, plan, kind, like
+        self.run, self.reference = run, partial(REFERENCE.run, decoder)
 
-    def verdict(self, run: Run) -> Verdict:
-        def reference(forward: ForwardPass) -> Result:
-            return REFERENCE.run(self.decoder, forward)
-
-        self._once(run)  # compiles and captures, so that what is compared is what will run
-        ours = self._once(run)[0]
-        decisions = ours.decisions()
-        theirs = self._once(reference, {unit: decision.keep for unit, decision in decisions.items()} or None)[0]
-        errors = [_error(ours.hidden, theirs.hidden)]
-        if decisions:
-            own_margins, margins = (
-                torch.stack([each[unit].margin for unit in decisions]) for each in (decisions, theirs.decisions())
-            )
-            errors.append(_error(own_margins, margins, torch.stack([each.score for each in decisions.values()])))
-        for error in errors:
-            if not error <= TOLERANCE[ours.hidden.dtype]:
-                return Verdict(wrong=f"on this device its results differ from the PyTorch reference's by {error:.1%}")
-        own, other = (min(self._once(engine)[1] for _ in range(TIMINGS)) for engine in (run, reference))
+    def verdict(self) -> Verdict:
+        if fault := next(self._faults(), None):
+            return Verdict(wrong=f"on this device its {fault}")
+        own, other = (min(self._seconds(run) for _ in range(TIMINGS)) for run in (self.run, self.reference))
         if own < other:
             return Verdict()
         return Verdict(
             slow=f"on this device it took {1e3 * own:.1f} ms where the PyTorch reference took {1e3 * other:.1f}"
         )
 
-    def _once(self, run: Run, replay: dict[Unit, Tensor] | None = None) -> tuple[Result, float]:
-        batch, settings, prompt = self.decoder.batch(self.ids, cache=self.cache), self.like.settings, self.like.prompt
-        if prompt is not None:
-            prompt = prompt._replace(tokens=batch.order < batch.length * 7 // 8)
-        units = self.decoder.units(settings if prompt is None else settings | prompt.settings)
-        start = time.perf_counter()
-        result = run(ForwardPass(batch, units, settings, self.cache, replay=replay, prompt=prompt))
-        result.hidden[0, 0].item()  # waits for the device
-        seconds = time.perf_counter() - start
-        if self.cache is not None:
-            self.cache.crop(-1)
-        return result, seconds
+    def _faults(self) -> Iterator[str]:
+        from hf_mod.engines.cuda.check_attention import attention_errors
+
+        for error in attention_errors(self.plan, self.kind):
+            if not error <= ATTENTION_TOLERANCE[self.plan.dtype]:
+                yield f"attention differs from the formula by {error:.1%}"
+        for script in scripts(self.kind):  # each side has its own KV cache, and so reads what it has written itself
+            for ours, theirs in zip(self._passes(script), self._passes(script), strict=True):
+                yield from self._compare(ours, theirs)
+
+    def _passes(self, script: list[Piece]) -> Iterator[ForwardPass]:
+        for forward in passes(self.decoder, self.plan, self.kind, self.like, script):
+            if self.kind.bucket and not forward.batch.past:  # a prompt is another kind of pass
+                self.reference(replace(forward, settings={}, thresholds=None))
+            else:
+                yield forward
+
+    def _compare(self, forward: ForwardPass, twin: ForwardPass) -> Iterator[str]:
+        """Rounding can flip a threshold, so the reference follows our decisions, and our margins must explain them."""
+        ours, tolerance = self.run(forward), TOLERANCE[self.plan.dtype]
+        decisions, first = ours.decisions(), forward.batch.first
+        theirs = self.reference(replace(twin, replay={unit: each.keep for unit, each in decisions.items()} or None))
+        wanted = torch.ones_like(first) if forward.wanted is None else forward.wanted
+        pairs = (ours.hidden[wanted], theirs.hidden[wanted]), *zip(_stored(forward), _stored(twin), strict=True)
+        errors = [_rms(own.float() - other, 1) / _rms(other, 1) for own, other in pairs]
+        if decisions:
+            scores, margins, keeps = map(torch.stack, zip(*decisions.values(), strict=True))
+            expected = torch.stack([each.margin for each in map(theirs.decisions().__getitem__, decisions)])
+            errors.append(_rms(margins - expected, 0) / _rms(scores).clamp(min=1))
+            if forward.thresholds is not None:
+                margins = margins - forward.thresholds[list(map(forward.units.index, decisions))]
+            needed = torch.stack([wanted | (unit.layer < len(self.plan.attention) - 1) for unit in decisions])
+            if ((keeps != ((margins > 0) | first) & needed) & (margins.abs() > CLEAR)).any():
+                yield "decisions do not follow from its scores"
+        for error in errors:
+            if not (_rms(error) <= tolerance and error.max() <= OUTLIER * tolerance):
+                yield f"results differ from the PyTorch reference's by up to {float(error.max()):.1%}"
+
+    def _seconds(self, run: Run) -> float:
+        seconds = 0.0
+        for forward in self._passes(scripts(self.kind)[-1]):
+            forward.batch.order[0].item()  # waits for the device
+            start = time.perf_counter()
+            run(forward).hidden[0, 0].item()
+            seconds += time.perf_counter() - start
+        return seconds
 
 
-def _error(ours: Tensor, theirs: Tensor, size: Tensor | None = None) -> float:
-    """Relative to `theirs`, or to a `size` of at least 1."""
-    scale = _rms(theirs).clamp(min=1e-12) if size is None else _rms(size).clamp(min=1)
-    return float(_rms(ours.float() - theirs.float()) / scale)
+def _stored(forward: ForwardPass) -> list[Tensor]:
+    """The keys and the values in the pass's last layer, [tokens, heads * head_dim], as the reference finds them."""
+    if forward.cache is None:
+        return []
+    keys, values, order, _ = forward.cache.layers[forward.units[-1].layer].read(forward.batch, None)
+    return [each.transpose(1, 2)[order >= 0].flatten(1) for each in (keys, values)]
 
 
-def _rms(values: Tensor) -> Tensor:
-    return values.float().square().mean().sqrt()
+def _rms(values: Tensor, axis: int | None = None) -> Tensor:
+    return values.float().square().mean(axis).sqrt().clamp(min=1e-12)

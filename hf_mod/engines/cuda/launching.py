@@ -1,4 +1,6 @@
-"""What all the kernels share: tile sizes, and launches that overlap."""
+"""What all the kernels share: tile sizes, uploads, and launches that overlap."""
+
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -15,6 +17,11 @@ def padded(size: int, least: int = 1) -> int:
 
 def blocks(size: int, block: int) -> int:
     return -(-size // block)
+
+
+def upload(values: Sequence[float], into: torch.Tensor) -> None:
+    """Copy numbers to the device, without waiting for the work that is queued there."""
+    into.copy_(torch.tensor(values, dtype=into.dtype, device="cpu", pin_memory=into.is_cuda), non_blocking=True)
 
 
 def can_overlap(device: torch.device) -> bool:

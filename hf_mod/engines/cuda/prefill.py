@@ -5,14 +5,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from hf_mod.engines.cuda.attention import PagedAttention
 from hf_mod.engines.cuda.gemm import Gemm
+from hf_mod.engines.cuda.kv_table import KVTable
 from hf_mod.engines.cuda.layer import Selection, run_units
-from hf_mod.engines.cuda.prefill_attention import PrefillAttention
+from hf_mod.engines.cuda.pass_kind import is_closed
 from hf_mod.engines.cuda.residual import ResidualStream, Scoring, Update
 from hf_mod.engines.cuda.routing import BYPASS, NO_UPDATE, PROMPT_BYPASS, RUNS, Routes
 from hf_mod.engines.cuda.sorting import Sorted
 from hf_mod.engines.plan import Norm, Plan, Routing
-from hf_mod.model.budgets import NONE_PASS
 from hf_mod.model.engine import ForwardPass, Result
 from hf_mod.model.flops import Unit
 from hf_mod.model.report import Work
@@ -31,19 +32,19 @@ class Prefill:
         self.plan, self.forward, self.gathers = plan, forward, gathers
         x = x.to(plan.dtype if forward.stream is None else x.dtype, copy=True, memory_format=torch.contiguous_format)
         self.residual = ResidualStream(plan, x, forward.batch.first.to(torch.int8), gate)
-        self.routes = Routes(filter(forward.is_routed, forward.units), len(x), plan.device)
-        self.attention = PrefillAttention(plan, forward.batch, forward.cache)
+        self.routes = Routes(forward.units, forward.is_routed, len(x), plan.device)
         self.prompt = None if forward.prompt is None else forward.prompt.tokens.to(torch.int8)
         self.ungathered: set[Unit] = set()  # routed units that ran on every token
         self._shared_orders: dict[tuple[bool, bool], Sorted] = {}
         self._orders = {unit: self._known_order(unit) for unit in forward.units}
 
     def run(self) -> Result:
-        forward, residual = self.forward, self.residual
+        forward, residual, table = self.forward, self.residual, KVTable(self.plan, len(self.residual.x))
+        table.reserve(forward.batch, forward.cache, [unit.layer for unit in forward.units if unit.attends])
         self.routes.prepare(forward)
         final_norm = self.plan.final_norm if forward.stream is None else None
-        run_units(residual, forward.units, self._select, Gemm, self.attention, final_norm)
-        self.attention.commit()
+        run_units(residual, forward.units, self._select, Gemm, PagedAttention(table, forward.batch), final_norm)
+        table.commit(forward.batch, forward.cache)
         hidden, decisions = residual.x if final_norm is None else residual.h, self.routes.decisions(forward)
         return Result(hidden, decisions, work=partial(_work, self.ungathered), spared=forward.wanted is not None)
 
@@ -85,9 +86,8 @@ class Prefill:
     def _known_order(self, unit: Unit) -> Sorted | None:
         """The order of a unit that leaves tokens out, if no score can change which."""
         forward, prompt, spares = self.forward, self.forward.prompt, self._spares(unit)
-        setting = None if prompt is None else prompt.settings.get(unit)
-        closed = setting is not None and setting.threshold >= NONE_PASS and forward.replay is None
-        if unit in forward.settings or not (closed or (spares and setting is None)):
+        closed = is_closed(forward, unit)
+        if unit in forward.settings or not (closed or (spares and not forward.is_routed(unit))):
             return None
         if (closed, spares) not in self._shared_orders:
             actions = torch.full_like(self.residual.first, RUNS.value)

@@ -61,8 +61,8 @@ def _rows(ranks: tl.tensor, action: tl.tensor, token: tl.tensor, tokens: tl.tens
 def _add_norm_route(
     stream: tl.tensor, first: tl.tensor, tokens: tl.tensor,
     values: tl.tensor, after: tl.tensor, actions: tl.tensor, gates: tl.tensor, bypassed: tl.tensor, ranks: tl.tensor,
-    thresholds: tl.tensor, scores: tl.tensor, decided: tl.tensor, forced: tl.tensor, prompt: tl.tensor,
-    router: tl.tensor, router_bias: tl.tensor, prompt_router: tl.tensor, prompt_bias: tl.tensor,
+    thresholds: tl.tensor, offsets: tl.tensor, scores: tl.tensor, decided: tl.tensor, forced: tl.tensor,
+    prompt: tl.tensor, router: tl.tensor, router_bias: tl.tensor, prompt_router: tl.tensor, prompt_bias: tl.tensor,
     weight: tl.tensor, bias: tl.tensor, h: tl.tensor, z: tl.tensor, next_actions: tl.tensor, next_ranks: tl.tensor,
     WIDTH: tl.constexpr, NORM: tl.constexpr, EPSILON: tl.constexpr, GATE: tl.constexpr, EVERY_H: tl.constexpr,
     TOKENS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
@@ -84,6 +84,7 @@ def _add_norm_route(
             direction += tl.load(prompt_router + column + 0 * token, wide & theirs, 0.0).to(tl.float32)
             offset = tl.where(theirs, tl.load(prompt_bias).to(tl.float32), tl.load(router_bias).to(tl.float32))
             threshold, skips = tl.load(thresholds + theirs.to(tl.int32)), tl.where(theirs, PROMPT_BYPASS, BYPASS)
+        threshold += tl.load(offsets + token, real, 0.0)
     await_inputs(OVERLAP)
 
     x = tl.load(stream + token * WIDTH + column, inside, 0.0).to(tl.float32)
@@ -160,7 +161,7 @@ class ResidualStream:
         """
         plan, (tokens, width) = self.plan, self.x.shape
         values, after, actions, scores, bypassed, ranks = update or (None,) * 6
-        route, forced, router, prompt_router, prompt = scoring or ((None,) * 3, *(None,) * 4)
+        route, forced, router, prompt_router, prompt = scoring or ((None,) * 4, *(None,) * 4)
         _add_norm_route[(blocks(tokens, self.block),)](
             self.x, self.first, tokens,
             values, after and after.weight, actions, None if self.gate == "none" else scores, bypassed, ranks,

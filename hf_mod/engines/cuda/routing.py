@@ -1,14 +1,14 @@
 """The routing of one pass, in tables on the device. No kernel has a threshold or a decision compiled into it."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from hf_mod.engines.cuda.launching import blocks
+from hf_mod.engines.cuda.launching import blocks, upload
 from hf_mod.model.budgets import Setting
 from hf_mod.model.engine import ForwardPass
 from hf_mod.model.flops import Unit
@@ -22,13 +22,9 @@ class Route(NamedTuple):
     """One unit's rows of the tables."""
 
     thresholds: Tensor  # for other tokens, and for the prompt's. Minus infinity where they have no router.
+    offsets: Tensor  # [tokens]: what each token adds to its threshold
     scores: Tensor  # [tokens]
     actions: Tensor  # [tokens]
-
-
-def upload(values: Sequence[float], into: Tensor) -> None:
-    """Copy numbers to the device, without waiting for the work that is queued there."""
-    into.copy_(torch.tensor(values, dtype=into.dtype, pin_memory=into.is_cuda), non_blocking=True)
 
 
 def _threshold(settings: dict[Unit, Setting], unit: Unit) -> float:
@@ -36,34 +32,49 @@ def _threshold(settings: dict[Unit, Setting], unit: Unit) -> float:
 
 
 class Routes(dict[Unit, Route]):
-    def __init__(self, units: Iterable[Unit], tokens: int, device: torch.device) -> None:
-        units, columns = list(units), 16 * blocks(tokens, 16)  # Triton compiles again for a row that is not aligned
+    """For passes over these `units`, of up to so many `tokens`. It has a `Route` for each unit that `is_routed`."""
+
+    def __init__(self, units: list[Unit], is_routed: Callable[[Unit], bool], tokens: int, device: torch.device) -> None:
+        self.units, size = units, (len(units), 16 * blocks(tokens, 16))  # Triton compiles again for an unaligned row
         self.thresholds = torch.empty(len(units), 4, dtype=torch.float32, device=device)
-        self.scores = torch.empty(len(units), columns, dtype=torch.float32, device=device)[:, :tokens]
-        self.actions = torch.empty(len(units), columns, dtype=torch.int8, device=device)[:, :tokens]
+        self.offsets = torch.zeros(size, dtype=torch.float32, device=device)[:, :tokens]
+        self.scores = torch.empty(size, dtype=torch.float32, device=device)[:, :tokens]
+        self.actions = torch.empty(size, dtype=torch.int8, device=device)[:, :tokens]
         self._uploaded: list[float] = []
-        super().__init__(zip(units, map(Route, self.thresholds, self.scores, self.actions), strict=True))
+        self._has_offsets = False
+        tables = self.thresholds, self.offsets, self.scores, self.actions
+        super().__init__(
+            {unit: Route(*(table[row] for table in tables)) for row, unit in enumerate(units) if is_routed(unit)}
+        )
 
     def prepare(self, forward: ForwardPass) -> None:
+        if not self:
+            return
         sets = [forward.settings, {} if forward.prompt is None else forward.prompt.settings, {}, {}]
-        thresholds = [_threshold(settings, unit) for unit in self for settings in sets]
+        thresholds = [_threshold(settings, unit) for unit in self.units for settings in sets]
         if thresholds != self._uploaded:
             upload(thresholds, self.thresholds.view(-1))
             self._uploaded = thresholds
+        if forward.thresholds is not None:
+            self.offsets[:, : forward.thresholds.shape[1]].copy_(forward.thresholds)
+        elif self._has_offsets:
+            self.offsets.zero_()
+        self._has_offsets = forward.thresholds is not None
 
     def decisions(self, forward: ForwardPass) -> Callable[[], dict[Unit, Decision]]:
         """Those of the pass that was just queued. They outlast the next pass through these tables."""
-        rows = {unit: row for row, unit in enumerate(self) if forward.is_routed(unit)}
-        if not rows:
+        if not self:
             return dict
-        scores, keep, thresholds = self.scores.clone(), self.actions == RUNS.value, self._uploaded
+        rows = {unit: row for row, unit in enumerate(self.units) if forward.is_routed(unit)}
+        count, thresholds = len(forward.batch.order), self._uploaded
+        scores, keep = self.scores[:, :count].clone(), self.actions[:, :count] == RUNS.value
         prompt = None if forward.prompt is None else forward.prompt.tokens
 
-        def decision(row: int) -> Decision:
-            margin, prompt_margin = (
-                scores[row] - threshold if threshold > -math.inf else torch.ones_like(scores[row])
-                for threshold in thresholds[4 * row : 4 * row + 2]
-            )
-            return Decision(scores[row], margin if prompt is None else prompt_margin.where(prompt, margin), keep[row])
+        def made() -> dict[Unit, Decision]:
+            own, prompts = scores.new_tensor(thresholds).view(-1, 4, 1).unbind(1)[:2]
+            cut = own if prompt is None else prompts.where(prompt, own)
+            margins = (scores - cut).masked_fill(cut == -math.inf, 1)
+            each = list(map(Decision, scores, margins, keep))
+            return {unit: each[row] for unit, row in rows.items()}
 
-        return lambda: {unit: decision(row) for unit, row in rows.items()}
+        return made

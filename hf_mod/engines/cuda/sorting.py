@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hf_mod.engines.cuda.launching import TILE
 from hf_mod.engines.cuda.routing import RUNS
+
+RANKED_AT_ONCE = 2048  # tokens
 
 
 @triton.jit
@@ -46,7 +47,7 @@ class Sorted:
         self._count = torch.empty(
             1, dtype=torch.int32, device="cpu", pin_memory=actions.is_cuda
         )  # a GPU can write there
-        _rank[(1,)](actions, self.ranks, self.index, self._count, len(actions), TILE, num_warps=16)
+        _rank[(1,)](actions, self.ranks, self.index, self._count, len(actions), RANKED_AT_ONCE, num_warps=16)
         if actions.is_cuda:
             self._written = torch.cuda.current_stream().record_event()
 

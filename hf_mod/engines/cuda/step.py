@@ -1,89 +1,75 @@
 """A decode step as one CUDA graph. It reads its inputs from buffers of its own, and the host reads nothing back."""
 
-import threading
-from functools import cache, partial
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from hf_mod.engines.cuda.gemm import Gemm, linear
+from hf_mod.engines.cuda import graphs
+from hf_mod.engines.cuda.attention import PagedAttention
+from hf_mod.engines.cuda.gemm import Gemm
 from hf_mod.engines.cuda.gemv import MAX_TOKENS, Gemv
+from hf_mod.engines.cuda.kv_table import KVTable
 from hf_mod.engines.cuda.launching import can_overlap
 from hf_mod.engines.cuda.layer import Selection, run_units
 from hf_mod.engines.cuda.residual import ResidualStream, Scoring, Update
 from hf_mod.engines.cuda.routing import BYPASS, Routes
-from hf_mod.engines.cuda.step_attention import StepAttention
 from hf_mod.engines.plan import Norm, Plan
 from hf_mod.model.engine import ForwardPass, Result
 from hf_mod.model.flops import Unit
 from hf_mod.model.report import Work
 
-AHEAD = 128  # tokens that a full KV cache grows by at least, as growing copies it
-_capturing = threading.Lock()
+AHEAD = 128  # A full KV cache doubles, or grows by at least so many tokens, as growing copies it.
 
 
-@cache
-def _streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
-    """One to capture on, and one for its side branch. Graphs share them, as cuBLAS keeps memory for each."""
-    return torch.cuda.Stream(device), torch.cuda.Stream(device)
+def overlaps(plan: Plan, bucket: int) -> bool:
+    """Whether a step's launches overlap. Those of cuBLAS cannot."""
+    return 0 < bucket <= MAX_TOKENS and can_overlap(plan.device)
 
 
 class Step:
-    """For one number of rows, and either every budget below 1.0 (`routed`) or that one."""
+    """For up to so many `tokens`, drafts included, and either every mix of budgets (`routed`) or only 1.0.
 
-    def __init__(self, plan: Plan, rows: int, routed: bool, gate: str) -> None:
-        self.plan, self.rows, self.by_gemv = plan, rows, rows <= MAX_TOKENS
-        self.on_gpu = plan.device.type == "cuda"
-        overlap = self.by_gemv and can_overlap(plan.device)
-        x = torch.empty(rows, plan.shape.width, dtype=plan.dtype, device=plan.device)
-        self.residual = ResidualStream(plan, x, x.new_empty(rows, dtype=torch.int8), gate, overlap)
-        self.routes = Routes(plan.routing if routed else (), rows, plan.device)
-        self.attention = StepAttention(plan, rows, overlap)
-        self.graph: torch.cuda.CUDAGraph | None = None
+    Rows that only fill its buffers up may come to hold anything.
+    """
+
+    def __init__(self, plan: Plan, tokens: int, routed: bool, gate: str) -> None:
+        self.plan, self.layers, self.by_gemv = plan, list(range(len(plan.attention))), tokens <= MAX_TOKENS
+        self.units = [Unit(layer, kind) for layer in self.layers for kind in ("attention", "mlp")]
+        overlap = overlaps(plan, tokens)
+        x = torch.zeros(tokens, plan.shape.width, dtype=plan.dtype, device=plan.device)
+        self.residual = ResidualStream(plan, x, x.new_zeros(tokens, dtype=torch.int8), gate, overlap)
+        self.routes = Routes(self.units, lambda unit: routed and unit in plan.routing, tokens, plan.device)
+        self.table = KVTable(plan, tokens)
+        self.attention = PagedAttention(self.table, overlap=overlap)
+        self.replay: Callable[[], None] | None = None
         self.last_stream: torch.cuda.Stream | None = None
 
     def run(self, forward: ForwardPass, x: Tensor) -> Result:
-        plan, shape, cache = self.plan, self.plan.shape, forward.cache
-        assert cache is not None
-        if self.on_gpu:
+        residual, count = self.residual, len(x)
+        if x.is_cuda:
             stream = torch.cuda.current_stream()
             if self.last_stream is not None and stream != self.last_stream:  # the buffers may be in use there
                 stream.wait_stream(self.last_stream)
             self.last_stream = stream
-        reserved = [layer.reserve(forward.batch, shape, plan.dtype, True, AHEAD) for layer in cache.layers]
-        self.attention.prepare(forward.batch, [(slots.keys, slots.values) for slots in reserved])
+        self.table.reserve(forward.batch, forward.cache, self.layers, min(AHEAD, forward.batch.past))
         self.routes.prepare(forward)
-        self.residual.x.copy_(x)
+        residual.x[:count].copy_(x)
         if self.routes:
-            self.residual.first.copy_(forward.batch.first)
-        if self.graph is not None:
-            self.graph.replay()
+            residual.first[:count].copy_(forward.batch.first)
+        if self.replay is not None:
+            self.replay()
         else:
             self._launch()  # this also compiles the kernels, which cannot be done during a capture
-            if self.on_gpu:
-                self._capture()
-        for layer, slots in zip(cache.layers, reserved, strict=True):
-            layer.commit(forward.batch, slots)
-        return Result(
-            self.residual.h.clone(), self.routes.decisions(forward), work=_gemv_work if self.by_gemv else _gemm_work
-        )
-
-    def _capture(self) -> None:
-        graph = torch.cuda.CUDAGraph()
-        with _capturing, torch.cuda.stream(_streams(self.plan.device)[0]):
-            # This makes cuBLAS's workspace for the stream.
-            linear(torch.zeros_like(self.residual.h), self.plan.attention[0].key)
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                self._launch(_streams(self.plan.device)[1])
-            finally:
-                graph.capture_end()
-        self.graph = graph
+            self.replay = graphs.capture(self._launch, residual.h)
+        self.table.commit(forward.batch, forward.cache)
+        work = _gemv_work if self.by_gemv else _gemm_work
+        return Result(residual.h[:count].clone(), self.routes.decisions(forward), work=work)
 
     def _launch(self, side: torch.cuda.Stream | None = None) -> None:
-        units = [Unit(layer, kind) for layer in range(len(self.plan.attention)) for kind in ("attention", "mlp")]
         matmuls = Gemv if self.by_gemv else partial(Gemm, side=side)
-        run_units(self.residual, units, self._select, matmuls, self.attention, self.plan.final_norm)
+        run_units(self.residual, self.units, self._select, matmuls, self.attention, self.plan.final_norm)
 
     def _select(self, unit: Unit, norm: Norm, update: Update | None) -> Selection:
         if (route := self.routes.get(unit)) is None:
