@@ -60,7 +60,9 @@ def _shortcuts():
 
     block = _remembered(state(tl.block_type), lambda element, shape: (element.name, *map(index, shape)))
     tensor = _remembered(state(tl.tensor), lambda handle, kind: kind.name)
+    plain, unwrap = {int, tl.dtype, tl.pointer_type, tl.block_type, tl.tensor}, tl.core._unwrap_if_constexpr
     return [
+        (tl.core, "_unwrap_if_constexpr", lambda value: value if type(value) in plain else unwrap(value)),
         (tl.block_type, "__init__", lambda self, element_ty, shape: vars(self).update(block(element_ty, shape))),
         (tl.tensor, "__init__", lambda self, handle, type: vars(self).update(tensor(None, type), handle=handle)),
         (interpreter, "_get_np_dtype", _remembered(interpreter._get_np_dtype, attrgetter("name"))),

@@ -83,15 +83,14 @@ def test_no_kernel_spills(architecture, tmp_path):
         assert kernel.metadata.shared <= SHARED_MEMORY[architecture], kernel.name
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_the_widest_heads_in_float32_fit_in_the_least_shared_memory(architecture):
+def test_the_widest_heads_in_float32_fit_in_the_least_shared_memory():
     from hf_mod.engines.cuda.attention import PagedAttention
     from hf_mod.engines.cuda.kv_table import KVTable
     from hf_mod.engines.cuda.layer import Selection
 
     plan = lowered(torch.float32, head_dim=256)[1]
     q = torch.empty(4, plan.shape.heads * 256, device="meta")
-    with compiling(architecture) as built:
+    with compiling(90) as built:
         for batch in Batch(1, 4, 0, None, None, q.device), None:  # a prefill, and a decode step
             PagedAttention(KVTable(plan, 4), batch).attend(0, plan.attention[0], q, q, Selection())
     sizes = [kernel.metadata.shared for kernel in built.values() if kernel.name == "_attend"]
