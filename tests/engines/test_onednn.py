@@ -4,6 +4,7 @@ import _thread
 import copy
 import ctypes
 import itertools
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -117,7 +118,9 @@ def test_question_routing_and_the_runtime_take_it(forced, matmuls):
     assert result.generated_tokens == alone
 
 
-def test_python_threads_and_ctrl_c_change_no_bit(forced):
+def test_python_threads_and_ctrl_c_change_no_bit(forced, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     torch.set_num_threads(2)
     expected = logits(model := on_engine())
     with ThreadPoolExecutor(2, initializer=torch.set_num_threads, initargs=(2,)) as pool:
