@@ -19,6 +19,11 @@ def quick_commands(monkeypatch):
     monkeypatch.setattr("hf_mod.finetune.run.plot", lambda metrics, picture: picture.touch())
 
 
+def python_path(*folders):
+    """This process's PYTHONPATH, and then these."""
+    return os.pathsep.join(map(str, filter(None, (os.environ.get("PYTHONPATH"), *folders))))
+
+
 def _child(log, environment, function, arguments):
     os.environ.update(environment)
     torch.set_num_threads(1)

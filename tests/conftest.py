@@ -7,12 +7,13 @@ import random
 import re
 import shutil
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
-from commands import start_command
+from commands import python_path, start_command
 from filelock import FileLock
 from hypothesis import settings
 
@@ -22,10 +23,19 @@ from hf_mod.engines.cpu import compiler
 
 torch.set_num_threads(1)  # the models are tiny, and pytest-xdist gives each core a worker
 os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start, whose idle threads would spin
+os.environ["PYTHONPATH"] = python_path(Path(__file__).with_name("startup"))
 os.fsync = lambda descriptor: None  # no test cuts the power, and each checkpoint has some sixty files to wait for
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def _sparing_meta(fill):
+    """The meta device has no values to draw, but PyTorch takes a millisecond of Python to find that out."""
+    return lambda tensor, *args, **options: tensor if tensor.is_meta else fill(tensor, *args, **options)
+
+
+torch.Tensor.normal_, torch.Tensor.uniform_ = map(_sparing_meta, (torch.Tensor.normal_, torch.Tensor.uniform_))
 
 
 @pytest.fixture(autouse=True)

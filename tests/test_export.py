@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from commands import python_path
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_mod.checkpoint.loading import load_model
@@ -86,7 +87,7 @@ def test_torchao_and_bitsandbytes_leave_the_routers_alone(tmp_path):
         pytest.importorskip("torchao")
     (dense := tiny.dense(hidden_size=64, intermediate_size=128)).save_pretrained(tmp_path / "dense")
     tiny.wrap(dense, prompt_budget=0.6, prompt_tail=4).save_pretrained(tmp_path / "routed")
-    environment = os.environ | {"PYTHONPATH": str(apart), "HF_HUB_OFFLINE": "1"}
+    environment = os.environ | {"PYTHONPATH": python_path(apart), "HF_HUB_OFFLINE": "1"}
     command = [sys.executable, "-c", QUANTISED]
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from commands import python_path
 from peft import LoraConfig, get_peft_model
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -263,7 +264,7 @@ def test_several_python_threads_share_a_model():
 
 
 def python(code, **environment):
-    paths = os.pathsep.join([str(Path(tiny.__file__).parent), str(Path(hf_mod.__file__).parent.parent)])
+    paths = python_path(Path(tiny.__file__).parent, Path(hf_mod.__file__).parent.parent)
     environment = os.environ | {"PYTHONPATH": paths} | environment
     process = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment, timeout=600)
     assert process.returncode == 0, process.stderr
