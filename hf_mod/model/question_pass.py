@@ -26,8 +26,8 @@ from .slot_table import TableLayer
 from .trace import Pass, Trace
 
 
-def why_not_covered(decoder: Decoder, engine: str = "auto") -> str | None:
-    """Why no prompt of this model is skimmed. The answer is the same for every `engine`."""
+def why_not_covered(decoder: Decoder) -> str | None:
+    """Why no prompt of this model is skimmed."""
     if original_context(decoder.config) is not None:
         return "LongRoPE's angles change with the text's length"
     if not decoder.question_router.gate.radius:

@@ -24,7 +24,7 @@ PIECE = 512  # tokens at full depth, or as much work, between two chances for ot
 
 def _piece(text: CachedText) -> int:
     """A GPU would finish a CPU's piece sooner than the host can launch it."""
-    return 4 * PIECE if text.slots.is_cuda else PIECE
+    return 4 * PIECE if text.decoder.question_router.gate.radius.is_cuda else PIECE
 
 
 def first_turn(config: MoDConfig, prompt: Sequence[int]) -> int:

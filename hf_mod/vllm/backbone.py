@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +37,10 @@ class Skipping(NamedTuple):
 class Backbone(nn.Module):
     """`reference` is the PyTorch reference on the meta device. Its norms and routers get weights here, and are shared
     with it, so that it can name each of a checkpoint's tensors, and work out thresholds."""
+
+    reference: Any
+    routes: Any
+    prompt_routes: Any
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
@@ -116,7 +120,12 @@ class Backbone(nn.Module):
         skipping: Skipping | None,
     ) -> Tensor | IntermediateTensors:
         """`thresholds` is [tokens, routed units], or None for a checkpoint that routes no tokens."""
-        x = intermediate_tensors[STREAM] if input_ids is None or not self.is_first else self.embed(input_ids, positions)  # type: ignore[index]
+        if self.is_first:
+            assert input_ids is not None
+            x = self.embed(input_ids, positions)
+        else:
+            assert intermediate_tensors is not None
+            x = intermediate_tensors[STREAM]
         angles, first = self.angles(positions), positions == 0
         for unit in self.units:
             update = partial(self.layers[unit.layer].update, unit.kind, x, angles)

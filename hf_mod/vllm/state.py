@@ -53,7 +53,7 @@ class RoutingState(DefaultModelState):
     def _skimmer(self) -> Skimmer | None:
         backend = self.backbone.layers[self.backbone.start_layer].attn.attn_backend.get_name()
         reason = why_not_skimmed(self.config, self.vllm_config, backend)
-        if reason := reason or why_not_covered(self.backbone.reference, "torch"):
+        if reason := reason or why_not_covered(self.backbone.reference):
             logger.warning('prompt_budget="auto" runs every prompt at full depth, because %s.', reason)
             return None
         skimmer = Skimmer(self.backbone, self.max_num_tokens, self.max_model_len, self.device)

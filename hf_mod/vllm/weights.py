@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 from vllm.distributed import get_tp_group
 
@@ -16,14 +17,14 @@ from hf_mod.vllm.layer import Shard
 Loader = Callable[[Tensor], object]
 
 
-def load(backbone: Backbone, head: nn.Module | None, weights: Iterable[tuple[str, Tensor]]) -> None:
+def load(backbone: Backbone, head: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
     """`head` is None where it is another rank's, or tied to the embeddings."""
-    shapes = {f"model.{name}": tensor for name, tensor in backbone.reference.state_dict().items()}
+    known = {"lm_head.weight", *(f"model.{name}" for name in backbone.reference.state_dict())}
     loaders = _loaders(backbone)
     if head is not None:
         loaders["lm_head.weight"] = partial(head.weight.weight_loader, head.weight)
     for name, tensor in weights:
-        if name not in shapes and name != "lm_head.weight":
+        if name not in known:
             raise MoDError(f"The checkpoint has a tensor {name}, which its config has no place for.")
         if name in loaders:
             loaders.pop(name)(tensor)
