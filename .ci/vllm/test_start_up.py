@@ -92,7 +92,7 @@ def test_a_real_model_answers_the_openai_client(tmp_path):
         ]
         days[20] += " The name of the ship's cat was Marmalade."
         chat = [{"role": "user", "content": " ".join(days) + "\n\nWhat was the name of the ship's cat?"}]
-        request = {"model": str(folder), "messages": chat, "max_tokens": 16, "temperature": 0, "logprobs": True}
+        request = {"model": str(folder), "messages": chat, "max_tokens": 24, "temperature": 0, "logprobs": True}
         with pytest.raises(openai.BadRequestError, match="runs only at budget 1"):
             client.chat.completions.create(**request, extra_body={"vllm_xargs": {"budget": 0.5}})
         reply = client.chat.completions.create(**request, extra_body={"return_token_ids": True})

@@ -14,7 +14,6 @@ from .cached_text import CachedText
 from .decoder import Decoder
 from .dynamic_cache import Skim
 from .engine import Engine, ForwardPass
-from .engine_registry import choose
 from .longrope import original_context
 from .outputs import MoDModelOutput
 from .passes import run_pass
@@ -108,10 +107,26 @@ def _prompt(
     batch, cache = forward.batch, forward.cache
     assert cache is not None
     assert batch.ids is not None
-    engine, fallback = choose(name, decoder, forward)
     for layer in cache.layers:
         layer.commit(batch, layer.reserve(batch, decoder.costs.shape, layer.kv_dtype))
     skim = Skim(batch.ids.clone() if old is None else torch.cat([old.ids, batch.ids], 1), [], follows=True)
+    try:
+        engine, fallback = _read_rows(decoder, batch, cache, skim, old, name)
+    except BaseException:  # the cache must not count tokens that it has no keys for
+        cache.crop(-batch.length)
+        raise
+    cache.layers[0].skim = skim if any(reading.is_open for reading in skim.readings) else None
+    report = partial(_prompt_report, decoder, batch, list(map(copy.copy, skim.readings)), engine.name)
+    if (trace := options.get("trace")) is not None:
+        trace.passes.append(Pass(engine.name, fallback, report))
+    hidden = decoder.final_norm(torch.cat([reading.hidden for reading in skim.readings]))[:, None]
+    return MoDModelOutput(hidden, cache, routing=report() if options.get("output_routing") else None), engine
+
+
+def _read_rows(
+    decoder: Decoder, batch: Batch, cache: Cache, skim: Skim, old: Skim | None, name: str
+) -> tuple[Engine, str | None]:
+    """Give `skim` each row's reading. It returns the last pass's engine, and why if that fell back."""
     for row in range(batch.rows):
         if row and not batch.past and all(torch.equal(*x[row - 1 : row + 1]) for x in (batch.ids, batch.column_order)):
             for buffer in (each for layer in cache.layers for each in layer.buffers()):  # as beams start
@@ -123,13 +138,8 @@ def _prompt(
         if not (may_skim := may_be_skimmed(decoder.config, text.ids, start)):
             warn_dense(decoder, reading.length - start, "its system prompt or first turn is long")
         list(reading.read(text, may_skim))
-        engine, fallback = text.ran_on or (engine, fallback)
-    cache.layers[0].skim = skim if any(reading.is_open for reading in skim.readings) else None
-    report = partial(_prompt_report, decoder, batch, list(map(copy.copy, skim.readings)), engine.name)
-    if (trace := options.get("trace")) is not None:
-        trace.passes.append(Pass(engine.name, fallback, report))
-    hidden = decoder.final_norm(torch.cat([reading.hidden for reading in skim.readings]))[:, None]
-    return MoDModelOutput(hidden, cache, routing=report() if options.get("output_routing") else None), engine
+    assert text.ran_on is not None
+    return text.ran_on
 
 
 def _decode_step(

@@ -261,3 +261,13 @@ def test_it_is_saved_and_loaded(tmp_path, no_grad):
     same(answer(loaded), answer(model))
     with pytest.raises(MoDError, match="--prompt-budget auto"):
         tiny.routed().generate(IDS, **GREEDY, prompt_budget="auto")
+
+
+@torch.no_grad()
+def test_a_prompt_that_is_interrupted_leaves_its_cache_fit_for_another_try(monkeypatch):
+    model, cache = tiny.skimming(), DynamicCache()
+    with monkeypatch.context() as patch:
+        patch.setattr(reading.Reading, "scout", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            first_pass(model, cache=cache)
+    torch.testing.assert_close(first_pass(model, cache=cache).logits, first_pass(model).logits)

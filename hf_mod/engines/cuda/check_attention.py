@@ -41,7 +41,7 @@ def attention_errors(plan: Plan, kind: PassKind) -> Iterator[float]:
     table = KVTable(plan, tokens := kind.bucket or sum(counts))
     attention = PagedAttention(table, None if kind.bucket else batch, overlaps(plan, kind.bucket))
     q = layer.keys.new_empty(tokens, shape.heads * shape.head_dim).normal_(generator=noise)
-    actions = torch.where(torch.arange(tokens, device=plan.device) % 5 == 2, BYPASS.value, RUNS.value).to(torch.int8)
+    actions = torch.where(torch.arange(tokens, device=plan.device) % 5 == 1, BYPASS.value, RUNS.value).to(torch.int8)
     if kind.bucket:
         selections = [Selection(actions if kind.routed else None)]
     else:

@@ -17,6 +17,7 @@ from hf_mod.model.engine import ForwardPass
 from hf_mod.model.slot_table import TableLayer
 
 LENGTH = 150  # tokens in a row: more than a tile of queries or keys, and no multiple of one
+SURE = 100  # from a threshold, for scores with a spread of 1
 
 
 class Piece(NamedTuple):
@@ -72,10 +73,8 @@ def passes(
         own = ForwardPass(batch, units, like.settings, cache)
         if like.prompt is not None:
             own.prompt = like.prompt._replace(tokens=batch.order % 8 < 6)
-        if kind.overruled or (kind.bucket and kind.routed and kind.paged):
-            own.thresholds = (torch.rand(len(units), len(batch.order), generator=draw, device="cpu") - 0.5).to(
-                ids.device
-            )
+        if kind.overruled or (kind.bucket and kind.routed):
+            own.thresholds = _offsets(len(units), len(batch.order), end, draw).to(ids.device)
         if spares and config.keep_kv:
             own.wanted = (batch.tokens.cells % batch.length == batch.length - 1) | batch.first
         if kind.stream:
@@ -92,6 +91,12 @@ def passes(
             again = forward(Batch.of_columns(torch.arange(past, end, 2, device=plan.device)), spares=True)
             again.units = units[-2:]
             yield again
+
+
+def _offsets(units: int, tokens: int, turn: int, draw: torch.Generator) -> Tensor:
+    """For thresholds. In turn a token must skip, must run, or is near its own threshold, whatever the budget."""
+    cases = (torch.arange(units, device="cpu")[:, None] + torch.arange(tokens, device="cpu") + turn) % 3
+    return SURE * (cases - 1) + torch.rand(units, tokens, generator=draw, device="cpu") - 0.5
 
 
 def _point(pool: Cache | None, table: Tensor, past: int) -> None:
