@@ -212,7 +212,7 @@ class Study:
         sides[OURS], sides["question routing"] = (OURS, own), (OURS, own | {"routing": True})
         sides["drafts"] = OURS, own | {"routing": True, "speculate": "auto"}
         with self.started(sides) as workers:
-            prompts = [ChatTemplate(self.tokenizer).encode(task.messages) for task in tasks]
+            prompts = [ChatTemplate(self.tokenizer).encode(task.messages) for task in tasks[: self.options.look_ups]]
             self.results.put("look-ups", {"sides": self.timed(workers, prompts, NEW_TOKENS)})
 
 
@@ -228,6 +228,7 @@ def main() -> None:
     parser.add_argument("--bits", nargs="+", type=int, choices=(16, 8, 4), default=(16, 8, 4))
     parser.add_argument("--rounds", type=int, default=5, help="half as many for 2,048 tokens")
     parser.add_argument("--windows", type=int, default=2, help="of 512 tokens, for KL")
+    parser.add_argument("--look-ups", type=int, help="ask only so many of the nine")
     parser.add_argument("--scale", type=float, default=1.0, help="of all prompts' lengths, for a quick trial")
     parser.add_argument("--plot", type=Path, help="a picture to write")
     options = parser.parse_args()
