@@ -127,6 +127,7 @@ def _read_rows(
     decoder: Decoder, batch: Batch, cache: Cache, skim: Skim, old: Skim | None, name: str
 ) -> tuple[Engine, str | None]:
     """Give `skim` each row's reading. It returns the last pass's engine, and why if that fell back."""
+    assert batch.ids is not None
     for row in range(batch.rows):
         if row and not batch.past and all(torch.equal(*x[row - 1 : row + 1]) for x in (batch.ids, batch.column_order)):
             for buffer in (each for layer in cache.layers for each in layer.buffers()):  # as beams start
