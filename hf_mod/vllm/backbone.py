@@ -44,11 +44,8 @@ class Backbone(nn.Module):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
-        config, longest, stage = (
-            vllm_config.model_config.hf_config,
-            vllm_config.model_config.max_model_len,
-            get_pp_group(),
-        )
+        config, longest = vllm_config.model_config.hf_config, vllm_config.model_config.max_model_len
+        stage, by_layer = get_pp_group(), windows(config, longest)
         config.text_config.dtype = vllm_config.model_config.dtype  # or the stock norms would have the checkpoint's
         with torch.device("meta"):
             vars(self)["reference"] = reference = MoDModel(config)  # it is no submodule
@@ -58,7 +55,7 @@ class Backbone(nn.Module):
 
         def layer(prefix: str) -> Layer:
             index = extract_layer_index(prefix)
-            return Layer(adapters[index], windows(config, longest)[index], vllm_config.cache_config, prefix)
+            return Layer(adapters[index], by_layer[index], vllm_config.cache_config, prefix)
 
         self.start_layer, self.end_layer, self.layers = make_layers(len(adapters), layer, f"{prefix}.layers")
         self.embed_tokens = self.embed_positions = None

@@ -18,7 +18,7 @@ Angles = dict[str | None, Tensor]  # for each kind of layer, [tokens, 2, 1, dim]
 
 
 class Shard(NamedTuple):
-    """Where a stock projection's next `heads` go, or all of it for None. Ranks may each need a copy of a KV head."""
+    """Where a stock projection's next `rows` go, or all of it for None. Ranks may each need a copy of a KV head."""
 
     linear: nn.Module
     shard_id: int | None
@@ -88,11 +88,13 @@ class Layer(nn.Module):
 
     def update(self, kind: str, x: Tensor, angles: Angles, chosen: Tensor | None = None) -> Tensor:
         """What a unit adds to the stream of the `chosen` tokens, or for None to that of all."""
+        if kind == "attention":
+            return self._attention(x, angles, chosen)
         own = x if chosen is None else x[chosen]
         if kind == "mlp":
             return self._mlp(own)
         update = self._attention(x, angles, chosen)
-        return update + self._mlp(own + update) if kind == "block" else update
+        return update + self._mlp(own + update)
 
     def store(self, keys: Tensor, values: Tensor, angles: Angles) -> None:
         """Write keys that have not been rotated, and values, with no attention. Each is [tokens, heads, dim]."""

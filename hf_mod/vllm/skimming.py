@@ -92,11 +92,9 @@ class Skimmer:
             if text.unchecked:
                 self._complete(PagedText(self.backbone, pages, row, text.ids[: text.unchecked]))
                 text.unchecked = 0
-        starts = batch.num_computed_tokens_np.tolist()
-        counts, newest = (
-            batch.num_scheduled_tokens.tolist(),
-            batch.input_ids[batch.query_start_loc[: len(starts)]].tolist(),
-        )
+        starts, counts = batch.num_computed_tokens_np.tolist(), batch.num_scheduled_tokens.tolist()
+        answering = any(text.reading for text in texts.values())  # reading the tokens waits for the device
+        newest = batch.input_ids[batch.query_start_loc[: len(starts)]].tolist() if answering else []
         spans, exact = [], np.ones(len(starts), bool)
         for row, (start, count) in enumerate(zip(starts, counts, strict=True)):
             end = start + count
